@@ -1,0 +1,1 @@
+"""Generated from proto/calibfeed/v1 by `make proto`."""

@@ -1,0 +1,1 @@
+"""What client and server agree on: plain values to protobuf messages and back."""

@@ -1,0 +1,1 @@
+"""The calibfeed server. Run it with `calibfeed serve`."""

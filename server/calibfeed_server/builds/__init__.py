@@ -1,0 +1,1 @@
+"""One build a key, in worker processes."""

@@ -1,0 +1,1 @@
+"""Records to a table: render, tokenize, cast, fit, mix."""

@@ -1,0 +1,1 @@
+"""The gRPC edge: requests in, typed errors out as status codes."""

@@ -1,0 +1,1 @@
+"""A table and a request to batches."""

@@ -1,0 +1,1 @@
+"""The cache folder: tables, manifests, uploads, publishing and eviction."""

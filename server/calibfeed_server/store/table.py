@@ -1,0 +1,156 @@
+"""The Arrow file of a dataset: written a few megabytes at a time, read through one memory map."""
+
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from calibfeed_server.settings import MIB, Settings
+
+TABLE_FILE = "table.arrow"
+
+# Every column but `source` is a large_list of one of these types.
+_LISTS: dict[str, type[np.generic]] = {
+    "input_ids": np.int32,
+    "loss_mask": np.uint8,
+    "segments": np.int32,
+    "record_files": np.int32,
+    "record_indexes": np.int64,
+}
+
+# Record batches end where the rows say, never where a chunk of work did, so that the file's bytes
+# depend on its rows alone.
+_BATCH_BYTES = 4 * MIB
+_BATCH_ROWS = 8192
+
+
+@dataclass(slots=True)
+class Row:
+    input_ids: NDArray[np.int32]
+    source: int  # Index into the recipe's sources.
+    segments: Sequence[int]  # Lengths that sum to the row's. Positions restart at each.
+    record_files: Sequence[int]  # With `record_indexes`: the records that the row was made from.
+    record_indexes: Sequence[int]
+    loss_mask: NDArray[np.uint8] | None = None
+
+
+class TableWriter:
+    """Use as a context manager. The file is complete once the block ends without an error."""
+
+    def __init__(self, path: Path, settings: Settings, *, loss_mask: bool) -> None:
+        self.num_rows = 0
+        self._settings = settings
+        self._lists = [name for name in _LISTS if loss_mask or name != "loss_mask"]
+        fields = [(name, pa.large_list(pa.from_numpy_dtype(_LISTS[name]))) for name in self._lists]
+        self._schema = pa.schema([*fields, ("source", pa.int32())])
+        self._file = pa.OSFile(str(path), "wb")
+        self._writer = pa.ipc.new_file(self._file, self._schema)
+        self._pending: list[Row] = []
+        self._pending_bytes = 0
+
+    def append(self, row: Row) -> None:
+        self._pending.append(row)
+        self._pending_bytes += row.input_ids.nbytes
+        self.num_rows += 1
+        if self._pending_bytes >= _BATCH_BYTES or len(self._pending) >= _BATCH_ROWS:
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self._pending:
+            return
+        columns = [
+            _list_array([getattr(row, name) for row in self._pending], _LISTS[name])
+            for name in self._lists
+        ]
+        columns.append(_array(np.array([row.source for row in self._pending], np.int32)))
+        batch = pa.RecordBatch.from_arrays(columns, schema=self._schema)
+        size = self._file.tell() + batch.nbytes
+        self._settings.enforce("max_table_bytes", size, f"The table, at {size:,} bytes so far,")
+        self._writer.write_batch(batch)
+        self._pending, self._pending_bytes = [], 0
+
+    def __enter__(self) -> "TableWriter":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        with self._file:
+            if error is None:
+                self._flush()
+                self._writer.close()
+
+
+def _array(values: NDArray[Any]) -> Any:
+    """`pa.array` would import pandas, which takes longer than most builds."""
+    kind = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+
+
+def _list_array(rows: list[Any], dtype: type[np.generic]) -> Any:
+    offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+    values = np.concatenate([np.asarray(row, dtype) for row in rows])
+    return pa.LargeListArray.from_arrays(_array(offsets), _array(values))
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """A list column. Row `i` is `values[starts[i] : starts[i] + lengths[i]]`.
+
+    `values` views the whole file, so rows are found by arithmetic whichever record batch holds
+    them, and neighbours in one record batch are neighbours in `values`.
+    """
+
+    values: NDArray[Any]
+    starts: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+
+    def __getitem__(self, row: int) -> NDArray[Any]:
+        start = self.starts[row]
+        return self.values[start : start + self.lengths[row]]
+
+
+class Table:
+    """A read-only table. It stays whole while it is referenced, even if its file is removed."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._buffer = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        self.arrow = pa.ipc.open_file(self._buffer).read_all()
+        self.num_rows: int = self.arrow.num_rows
+        self.input_ids = self._ragged("input_ids")
+        self.loss_mask = (
+            self._ragged("loss_mask") if "loss_mask" in self.arrow.schema.names else None
+        )
+        self.segments = self._ragged("segments")
+        self.record_files = self._ragged("record_files")
+        self.record_indexes = self._ragged("record_indexes")
+        self.source: NDArray[np.int32] = _joined(
+            [np.frombuffer(c.buffers()[1], np.int32, len(c)) for c in self.arrow["source"].chunks],
+            np.int32,
+        )
+
+    def _ragged(self, name: str) -> Ragged:
+        dtype = np.dtype(_LISTS[name])
+        starts, lengths = [], []
+        for chunk in self.arrow[name].chunks:
+            _, offset_buffer, _, value_buffer = chunk.buffers()
+            offsets = np.frombuffer(offset_buffer, np.int64, len(chunk) + 1)
+            first = value_buffer.address - self._buffer.address if offsets[-1] else 0
+            starts.append(offsets[:-1] + first // dtype.itemsize)
+            lengths.append(np.diff(offsets))
+        values = np.frombuffer(self._buffer, dtype, self._buffer.size // dtype.itemsize)
+        return Ragged(values, _joined(starts, np.int64), _joined(lengths, np.int64))
+
+
+def _joined(parts: list[NDArray[Any]], dtype: type[np.generic]) -> NDArray[Any]:
+    return np.concatenate([np.empty(0, dtype), *parts])

@@ -1,0 +1,52 @@
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+
+from harness.server import Server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """No test sees the user's cache, server or rank."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            ours = name.startswith("CALIBFEED_") and not name.startswith("CALIBFEED_TEST_")
+            if ours or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "SLURM_PROCID"):
+                patch.delenv(name)
+        patch.setenv("CALIBFEED_CACHE_DIR", str(tmp_path_factory.mktemp("embedded-cache")))
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    folder = os.environ.get("CALIBFEED_TEST_DATA")
+    if not folder:
+        pytest.skip("CALIBFEED_TEST_DATA does not name a folder of sample data")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, private_environment):
+    """One server for all tests that neither stop it nor need flags. Its workers stay warm."""
+    server = Server(tmp_path_factory.mktemp("server")).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """Starts servers that end with the test. Takes `Server`'s options."""
+    servers = []
+    numbers = itertools.count()
+
+    def start(**options):
+        servers.append(Server(tmp_path / f"server-{next(numbers)}", **options))
+        return servers[-1].start()
+
+    yield start
+    for server in servers:
+        if server.process:
+            server.kill()

@@ -1,0 +1,16 @@
+"""The tokenizers that tests use, loaded by transformers alone."""
+
+import functools
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL3 = "HuggingFaceTB/SmolLM3-3B"  # Its template has tools, thinking and today's date.
+GPT2 = "openai-community/gpt2"
+XLMR = "FacebookAI/xlm-roberta-base"
+
+
+@functools.cache
+def reference(name):
+    """Shared between tests, so do not change it."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
