@@ -81,6 +81,11 @@ class CalibfeedServiceStub(object):
                 request_serializer=calibfeed_dot_v1_dot_dataset__pb2.CollectGarbageRequest.SerializeToString,
                 response_deserializer=calibfeed_dot_v1_dot_dataset__pb2.CollectGarbageResponse.FromString,
                 _registered_method=True)
+        self.ListPresets = channel.unary_unary(
+                '/calibfeed.v1.CalibfeedService/ListPresets',
+                request_serializer=calibfeed_dot_v1_dot_dataset__pb2.ListPresetsRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_dataset__pb2.ListPresetsResponse.FromString,
+                _registered_method=True)
 
 
 class CalibfeedServiceServicer(object):
@@ -148,6 +153,13 @@ class CalibfeedServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListPresets(self, request, context):
+        """Lists the names that this server knows as sources.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CalibfeedServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -190,6 +202,11 @@ def add_CalibfeedServiceServicer_to_server(servicer, server):
                     servicer.CollectGarbage,
                     request_deserializer=calibfeed_dot_v1_dot_dataset__pb2.CollectGarbageRequest.FromString,
                     response_serializer=calibfeed_dot_v1_dot_dataset__pb2.CollectGarbageResponse.SerializeToString,
+            ),
+            'ListPresets': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPresets,
+                    request_deserializer=calibfeed_dot_v1_dot_dataset__pb2.ListPresetsRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_dataset__pb2.ListPresetsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -414,6 +431,33 @@ class CalibfeedService(object):
             '/calibfeed.v1.CalibfeedService/CollectGarbage',
             calibfeed_dot_v1_dot_dataset__pb2.CollectGarbageRequest.SerializeToString,
             calibfeed_dot_v1_dot_dataset__pb2.CollectGarbageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPresets(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/ListPresets',
+            calibfeed_dot_v1_dot_dataset__pb2.ListPresetsRequest.SerializeToString,
+            calibfeed_dot_v1_dot_dataset__pb2.ListPresetsResponse.FromString,
             options,
             channel_credentials,
             insecure,
