@@ -1,0 +1,1 @@
+"""What a `Connection` stands on: addresses, channels, retries and the embedded server."""

@@ -1,0 +1,181 @@
+"""Which replica a process talks to, and the channel that its threads share."""
+
+import contextlib
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from calibfeed.errors import InvalidRequest
+from calibfeed.tls import Tls, credentials
+from calibfeed.transport.addresses import Replica, resolve
+from calibfeed.transport.embedded import EmbeddedServer
+
+LOOK_UP_SECONDS = 30.0
+
+_OPTIONS = {
+    # Pings find a dead peer while a build runs or a consumer pauses.
+    "grpc.keepalive_time_ms": 20_000,
+    "grpc.keepalive_timeout_ms": 20_000,
+    "grpc.http2.ping_timeout_ms": 20_000,
+    "grpc.http2.max_pings_without_data": 0,
+    # A manifest that names very many files passes the default of 4 MiB.
+    "grpc.max_receive_message_length": 256 * 1024**2,
+    # Otherwise a new channel inherits the back-off of the one that failed.
+    "grpc.use_local_subchannel_pool": 1,
+}
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Named servers, or with no addresses the embedded one over `cache_dir`."""
+
+    addresses: tuple[str, ...] = ()
+    cache_dir: str = ""
+    tls: Tls | None = None
+
+
+@dataclass
+class _Shared:
+    channel: grpc.Channel
+    users: int = 0
+
+
+class Route:
+    """A process keeps to one replica, so that its uploads, builds and reads meet there.
+
+    Each process ranks the replicas in an order of its own (rendezvous hashing). So processes spread
+    evenly, and a new replica draws its share of them at their next look-up.
+    """
+
+    def __init__(self, destination: Destination) -> None:
+        self.reached = False
+        self.replicas: list[Replica] = []
+        self._destination = destination
+        self._lock = threading.RLock()
+        self._salt = os.urandom(16)
+        self._next_look_up = 0.0
+        self._failed_at: dict[Replica, float] = {}
+        self._shared: dict[Replica, _Shared] = {}
+        self._server: EmbeddedServer | None = None
+
+    def start(self) -> EmbeddedServer:
+        """Starts the embedded server unless it is running. Does not wait for it."""
+        with self._lock:
+            if self._server is not None and not self._server.alive:
+                self._server.stop()
+                self._server = None
+            if self._server is None:
+                self._server = EmbeddedServer(self._destination.cache_dir)
+            return self._server
+
+    def choose(self) -> Replica:
+        with self._lock:
+            if not self._destination.addresses:
+                server = self.start()
+                server.wait_until_listening()
+                self.replicas = [Replica(server.address)]
+            elif time.monotonic() >= self._next_look_up:
+                found = [one for name in self._destination.addresses for one in resolve(name)]
+                self.replicas = list(dict.fromkeys(found))
+                self._next_look_up = time.monotonic() + LOOK_UP_SECONDS
+            self._failed_at = {one: self._failed_at.get(one, 0.0) for one in self.replicas}
+            return min(self.replicas, key=self._rank)
+
+    def avoid(self, replica: Replica) -> None:
+        """Puts a replica that failed last in line."""
+        with self._lock:
+            self._failed_at[replica] = time.monotonic()
+            self._next_look_up = 0.0
+            self._retire(replica)
+
+    def close_channels(self) -> None:
+        """Calls under way go on, and a later one opens a new channel."""
+        with self._lock:
+            for replica in list(self._shared):
+                self._retire(replica)
+
+    @contextlib.contextmanager
+    def channel(self, replica: Replica, connect_seconds: float) -> Iterator[grpc.Channel]:
+        with self._lock:
+            if replica not in self._shared:
+                self.close_channels()
+                self._shared[replica] = _Shared(self.open(grpc, replica, connect_seconds))
+            shared = self._shared[replica]
+            shared.users += 1
+        try:
+            yield shared.channel
+        finally:
+            with self._lock:
+                shared.users -= 1
+                if not shared.users and self._shared.get(replica) is not shared:
+                    shared.channel.close()
+
+    def open(self, api: Any, replica: Replica, connect_seconds: float) -> Any:
+        """A new channel of `api`, which is `grpc` or `grpc.aio`."""
+        _process.used_grpc = True
+        options = {
+            **_OPTIONS,
+            "grpc.enable_http_proxy": int(replica.proxied),
+            # Despite its name, this bounds one attempt to connect.
+            "grpc.min_reconnect_backoff_ms": int(1000 * connect_seconds),
+        }
+        tls = self._destination.tls
+        if tls is None:
+            return api.insecure_channel(replica.target, list(options.items()))
+        named = [*options.items(), ("grpc.ssl_target_name_override", replica.host)]
+        return api.secure_channel(replica.target, credentials(tls), named)
+
+    def disown(self) -> None:
+        if self._server is not None:
+            self._server.disown()
+
+    def _rank(self, replica: Replica) -> tuple[float, bytes]:
+        score = hashlib.sha256(self._salt + os.fsencode(replica.target)).digest()
+        return self._failed_at[replica], score
+
+    def _retire(self, replica: Replica) -> None:
+        shared = self._shared.pop(replica, None)
+        if shared is not None and not shared.users:
+            shared.channel.close()
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.routes: dict[Destination, Route] = {}
+        self.used_grpc = False
+        self.grpc_is_inherited = False
+        self._inherited: list[Route] = []
+
+    def forked(self) -> None:
+        for route in self.routes.values():
+            route.disown()
+        # Kept from the garbage collector, which would close the parent's channels.
+        self._inherited.extend(self.routes.values())
+        self.routes = {}
+        self.grpc_is_inherited = self.used_grpc
+
+
+_process = _Process()
+os.register_at_fork(after_in_child=_process.forked)
+
+
+def route_to(destination: Destination) -> Route:
+    if _process.grpc_is_inherited:
+        raise InvalidRequest(
+            "This process was forked from one that had used calibfeed, and gRPC does not survive a "
+            "fork. Start it with the 'spawn' or 'forkserver' method (for a DataLoader: "
+            "multiprocessing_context='spawn', or num_workers=0), or fork before the first call."
+        )
+    routes = _process.routes
+    return routes.get(destination) or routes.setdefault(destination, Route(destination))
+
+
+def close_channels(destination: Destination) -> None:
+    if route := _process.routes.get(destination):
+        route.close_channels()
