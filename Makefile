@@ -1,4 +1,80 @@
-.PHONY: proto
-proto:
-	.envs/proto/bin/python -m grpc_tools.protoc -Iproto --python_out=client --pyi_out=client \
-		--grpc_python_out=client proto/calibfeed/v1/*.proto
+# Every target sets up what it needs, from the locks in requirements/. See docs/development.md.
+
+PYTHON ?= python3
+QUANTIZERS ?= llm-compressor auto-round gptqmodel modelopt
+# More for pytest or `uv pip compile`, as in `make test ARGS="-k ranks"`.
+ARGS ?=
+
+UV := .envs/uv/.ready
+DEV := .venv/.ready
+PROTO := .envs/proto/.ready
+TOOLS := .envs/tools/.ready
+PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+stubs = .envs/proto/bin/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/calibfeed/v1/*.proto
+
+.PHONY: help test test-slow test-integration lint format proto demo lock
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-18s%s\n", $$1, $$2}'
+
+test: $(DEV) ## Run the quick tests
+	$(PYTEST) -m "not slow" --ignore tests/integration $(ARGS)
+
+test-slow: $(DEV) $(TOOLS) ## Run the tests of many processes, crashes, installs and the docs
+	$(PYTEST) -m slow --ignore tests/integration $(ARGS)
+
+test-integration: $(DEV) $(QUANTIZERS:%=.envs/%/.ready) ## Quantize with the real quantizers
+	$(PYTEST) $(foreach name,$(QUANTIZERS),tests/integration/test_$(subst -,_,$(name)).py) $(ARGS)
+
+lint: $(DEV) $(PROTO) $(TOOLS) ## Check style, types, layers, the contract and the workflow
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	.envs/tools/bin/buf lint proto
+	.envs/tools/bin/actionlint
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call stubs,build/stubs)
+	diff -r -x __init__.py -x __pycache__ build/stubs/calibfeed/v1 client/calibfeed/v1 \
+		|| { echo "The stubs are out of date: run 'make proto'." >&2; exit 1; }
+
+format: $(DEV) ## Sort imports and format the code
+	.venv/bin/ruff check --select I --fix
+	.venv/bin/ruff format
+
+proto: $(PROTO) ## Regenerate the gRPC stubs
+	$(call stubs,client)
+
+demo: $(DEV) ## Feed four ranks in two groups, twice
+	.venv/bin/python examples/demo.py
+
+lock: $(UV) ## Rewrite the locks from pyproject.toml
+	requirements/lock $(ARGS)
+
+$(UV): requirements/uv.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+$(DEV): requirements/dev.txt pyproject.toml | $(UV)
+	requirements/install $(@D) --requirements $< --editable .
+	@touch $@
+
+$(PROTO): requirements/proto.txt | $(UV)
+	requirements/install $(@D) --requirements $<
+	@touch $@
+
+$(TOOLS): requirements/tools.txt
+	@command -v micromamba >/dev/null || { \
+		echo "This target needs micromamba, to install the programs in $<." >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) \
+		--override-channels --channel conda-forge --file $<
+	@touch $@
+
+# One quantizer and the thin client.
+.envs/%/.ready: requirements/%.txt pyproject.toml | $(UV)
+	requirements/install $(@D) --requirements $< --editable .
+	@touch $@
