@@ -1,0 +1,138 @@
+"""A prepared table, and the loaders that read it."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import json
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from calibfeed.connection import Connection
+from calibfeed.errors import InvalidRequest, NotFound
+from calibfeed.keywords import refuse_unknown
+from calibfeed.preparing import prepare
+from calibfeed.recipe import Recipe
+from calibfeed.report import Report
+from calibfeed.v1 import dataset_pb2
+
+if TYPE_CHECKING:
+    from calibfeed.loading.async_loader import AsyncLoader
+    from calibfeed.loading.feed import Feed
+    from calibfeed.loading.numpy_loader import NumpyLoader
+    from calibfeed.loading.options import LoaderOptions
+    from calibfeed.loading.torch_loader import Loader
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rebuild:
+    """Prepares a recipe again after its table was evicted."""
+
+    connection: Connection
+    anchored: Recipe
+    id: str
+
+    def __call__(self) -> None:
+        rebuilt = prepare(self.connection, self.anchored).prepared.dataset.id
+        if rebuilt != self.id:
+            raise NotFound(
+                f"The data set {self.id} is no longer on the server, and its recipe now gives "
+                f"{rebuilt}: a source or the tokenizer has changed. Prepare it again, and pin "
+                "tables that must outlive their sources."
+            )
+
+    def __deepcopy__(self, memo: object) -> Rebuild:
+        # Quantizers copy their loader, and the recipe may hold a tokenizer and many rows.
+        return self
+
+
+class Description:
+    """What is known of a table. `cache_hit` is False only if the call that gave it built it."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        message: dataset_pb2.Dataset,
+        anchored: Recipe | None = None,
+        cache_hit: bool = True,
+    ) -> None:
+        self.id: str = message.id
+        self.digest: str = message.digest
+        self.num_rows: int = message.num_rows
+        self.size_bytes: int = message.size_bytes
+        self.last_used: float = message.last_used
+        self.pinned: bool = message.pinned
+        self.cache_hit = cache_hit
+        self.manifest: dict[str, Any] = json.loads(message.manifest_json)
+        self.report = Report(self.manifest["report"])
+        self._connection = connection
+        self._rebuild = None if anchored is None else Rebuild(connection, anchored, self.id)
+
+    @property
+    def feed(self) -> Feed:
+        """All that a loader needs of the table."""
+        from calibfeed.loading.feed import Feed
+
+        return Feed(
+            self._connection, self.id, self.digest, self.num_rows, self.manifest, self._rebuild
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(id={self.id!r}, num_rows={self.num_rows})"
+
+
+class Dataset(Description):
+    """A table on a server. It comes from `Client.prepare` or `Client.dataset`."""
+
+    def loader(self, **options: Any) -> Loader:
+        """This rank's batches, as a `torch.utils.data.DataLoader`."""
+        checked = loader_options(options)
+        require_torch()
+        from calibfeed.loading.torch_loader import Loader
+
+        return Loader(self.feed, checked)
+
+    def numpy(self, **options: Any) -> NumpyLoader:
+        """The same batches as numpy arrays. It needs no torch."""
+        from calibfeed.loading.numpy_loader import NumpyLoader
+
+        return NumpyLoader(self.feed, loader_options(options))
+
+
+class AsyncDataset(Description):
+    """A table whose loaders are read with `async for`."""
+
+    def loader(self, **options: Any) -> AsyncLoader:
+        """This rank's batches, as torch tensors."""
+        from calibfeed.loading.async_loader import AsyncLoader
+
+        require_torch()
+        return AsyncLoader(self.feed, loader_options(options), tensors=True)
+
+    def numpy(self, **options: Any) -> AsyncLoader:
+        """The same batches as numpy arrays. It needs no torch."""
+        from calibfeed.loading.async_loader import AsyncLoader
+
+        return AsyncLoader(self.feed, loader_options(options), tensors=False)
+
+
+def loader_option_names() -> list[str]:
+    from calibfeed.loading.options import LoaderOptions
+
+    return [field.name for field in dataclasses.fields(LoaderOptions) if field.init]
+
+
+def loader_options(options: dict[str, Any]) -> LoaderOptions:
+    from calibfeed.loading.options import LoaderOptions
+
+    refuse_unknown(options, loader_option_names(), "A loader")
+    return LoaderOptions(**options)
+
+
+def require_torch() -> None:
+    if sys.modules.get("torch") is None and importlib.util.find_spec("torch") is None:
+        raise InvalidRequest(
+            "A loader needs torch. Run: pip install 'calibfeed[torch]'. Dataset.numpy() gives the "
+            "same batches without it."
+        )

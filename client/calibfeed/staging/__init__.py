@@ -1,0 +1,1 @@
+"""The caller's files, rows and tokenizer, as files that a server can name by content."""

@@ -1,0 +1,61 @@
+"""Sends the files that a server lacks."""
+
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from calibfeed.progress import Progress
+from calibfeed.recipe import File
+from calibfeed.staging.stage import unreadable
+from calibfeed.transport.cancellation import cancelling
+from calibfeed.v1.dataset_pb2 import UploadRequest
+
+CHUNK_BYTES = 1024**2
+# Enough to hide the round trips of a folder of small files.
+_AT_ONCE = 4
+
+
+def upload(stub: Any, metadata: Any, files: list[tuple[File, Path]], progress: Progress) -> None:
+    progress.begin_upload(sum(file.size for file, _ in files))
+    waiting = collections.deque(files)
+    while waiting:
+        group = [_Chunks(*waiting.popleft(), progress) for _ in range(min(_AT_ONCE, len(waiting)))]
+        with contextlib.ExitStack() as stack:
+            calls = [stub.Upload.future(iter(chunks), metadata=metadata) for chunks in group]
+            for call in calls:
+                stack.enter_context(cancelling(call))
+            for chunks, call in zip(group, calls, strict=True):
+                chunks.wait_for(call)
+
+
+class _Chunks(Iterable[UploadRequest]):
+    """gRPC reads this on a thread of its own, where an error would pass for a broken connection."""
+
+    def __init__(self, file: File, path: Path, progress: Progress) -> None:
+        self._file = file
+        self._path = path
+        self._progress = progress
+        self._error: OSError | None = None
+
+    def __iter__(self) -> Iterator[UploadRequest]:
+        # No bytes yet: a server that has the file answers before many are sent.
+        yield UploadRequest(digest=self._file.digest, size=self._file.size)
+        try:
+            with self._path.open("rb", buffering=0) as stream:
+                while data := stream.read(CHUNK_BYTES):
+                    yield UploadRequest(data=data)
+                    self._progress.sent(len(data))
+        except OSError as error:
+            self._error = error
+
+    def wait_for(self, call: "grpc.Future[object]") -> None:
+        try:
+            call.result()
+        except grpc.RpcError:
+            if self._error is None:
+                raise
+            raise unreadable(self._error) from None
