@@ -22,7 +22,7 @@ def setting(default: T, kind: str, text: str, *, choices: tuple[str, ...] = ()) 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    listen: str = setting("127.0.0.1:50051", "text", "HOST:PORT or unix:PATH. Port 0 picks one.")
+    listen: str = setting("127.0.0.1:50051", "address", "HOST:PORT or unix:PATH. Port 0 picks one.")
     cache_dir: Path = setting(
         platformdirs.user_cache_path("calibfeed"),
         "path",
@@ -37,8 +37,8 @@ class Settings:
     )
     drain_seconds: float = setting(20.0, "seconds", "How long calls may go on after SIGTERM.")
 
-    data_root: Path | None = setting(None, "path", "The folder that data://NAME reads from.")
-    presets: Path | None = setting(None, "path", "A YAML file of further presets.")
+    data_root: Path | None = setting(None, "folder", "The folder that data://NAME reads from.")
+    presets: Path | None = setting(None, "file", "A YAML file of further presets.")
     allow_url: tuple[str, ...] = setting((), "list", "A URL prefix that sources may be read from.")
     allow_remote_code: tuple[str, ...] = setting(
         (), "list", "A Hub repository whose tokenizer code a recipe may run."
@@ -59,14 +59,14 @@ class Settings:
 
     auth_token: str | None = setting(None, "secret", "The bearer token that callers must send.")
     admin_token: str | None = setting(None, "secret", "If set, only it may remove, pin or gc.")
-    tls_cert: Path | None = setting(None, "path", "The server's certificate chain (PEM).")
-    tls_key: Path | None = setting(None, "path", "The server's private key (PEM).")
-    tls_client_ca: Path | None = setting(None, "path", "Require client certificates from this CA.")
+    tls_cert: Path | None = setting(None, "file", "The server's certificate chain (PEM).")
+    tls_key: Path | None = setting(None, "file", "The server's private key (PEM).")
+    tls_client_ca: Path | None = setting(None, "file", "Require client certificates from this CA.")
     insecure: bool = setting(
         False, "flag", "Allow listening beyond loopback without a token or client certificates."
     )
 
-    metrics_listen: str | None = setting(None, "text", "HOST:PORT for Prometheus metrics.")
+    metrics_listen: str | None = setting(None, "address", "HOST:PORT for Prometheus metrics.")
     log_format: str = setting("text", "choice", "How logs are written.", choices=("text", "json"))
     log_level: str = setting(
         "info", "choice", "The least level logged.", choices=("debug", "info", "warning", "error")

@@ -65,6 +65,14 @@ def shared(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Wait for an existing file or folder. For short sections that run in a thread."""
+    with _opened(path) as descriptor:
+        _flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
 def unused(path: Path, *, without_locks: bool) -> Iterator[bool]:
     """Yield whether nobody uses the path; if so, nobody starts to until the block ends."""
     with _opened(path) as descriptor:

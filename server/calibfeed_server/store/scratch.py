@@ -33,7 +33,7 @@ class Scratch:
 
     def sweep(self) -> None:
         """Remove what dead processes left."""
-        for path in list(self.root.glob("*")):
+        for path in list(self.root.glob("[0-9a-f]" * 32)):
             with contextlib.suppress(FileNotFoundError):
                 age = time.time() - path.stat().st_mtime
                 if age < _LOCKED_WITHIN_SECONDS and not any(path.iterdir()):

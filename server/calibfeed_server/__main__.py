@@ -1,0 +1,38 @@
+"""`python -m calibfeed_server`, which `calibfeed serve` runs."""
+
+import os
+
+import click
+
+from calibfeed.errors import CalibfeedError
+from calibfeed_server import flags, logs
+
+
+@click.command(params=flags.options(), context_settings={"help_option_names": ["-h", "--help"]})
+@click.pass_context
+def main(context: click.Context, /, **_: object) -> None:
+    """Run a calibfeed server.
+
+    \b
+    Example:
+      calibfeed serve --listen 127.0.0.1:50051 --cache-dir ./cache
+    """
+    settings = flags.settings_from(context)
+    logs.configure(settings)
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    # The server does no linear algebra, and starts its workers without keeping gRPC in them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+    import uvloop
+
+    from calibfeed_server.app import serve
+
+    try:
+        uvloop.run(serve(settings))
+    except (CalibfeedError, OSError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+if __name__ == "__main__":
+    main(prog_name="calibfeed serve")

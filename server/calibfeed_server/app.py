@@ -1,0 +1,163 @@
+"""Wires the parts together, listens, and drains on SIGTERM."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from calibfeed.errors import InvalidRequest
+from calibfeed_server import logs
+from calibfeed_server.builds.leases import FileLeases
+from calibfeed_server.builds.preparer import Preparer
+from calibfeed_server.rpc import auth
+from calibfeed_server.rpc.datasets import DatasetRpcs
+from calibfeed_server.rpc.delivery import DeliveryRpcs
+from calibfeed_server.rpc.presets import PresetRpcs
+from calibfeed_server.rpc.routes import SERVICE, route
+from calibfeed_server.rpc.uploads import UploadRpcs
+from calibfeed_server.settings import MIB, Settings
+from calibfeed_server.store.cache import Cache
+
+log = logging.getLogger(__name__)
+
+_HOUSEKEEPING_SECONDS = 60.0
+
+_OPTIONS = [
+    # Otherwise a second server on the port would silently take half of the connections.
+    ("grpc.so_reuseport", 0),
+    # A recipe lists every file of a folder.
+    ("grpc.max_receive_message_length", 32 * MIB),
+    # A consumer may pause for an hour. Pings keep its connection open, and find a dead one.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 4_000),
+    ("grpc.http2.max_ping_strikes", 0),
+    # All ranks of a job call at once. Beyond about a thousand, gRPC would cancel some at random.
+    ("grpc.server.max_pending_requests", 1 << 20),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+]
+
+
+async def serve(settings: Settings) -> None:
+    """Run until a signal, or until an embedded server's parent ends."""
+    auth.refuse_open_door(settings)
+    _allow_many_connections()
+    async with contextlib.AsyncExitStack() as stack:
+        cache = Cache(settings)
+        preparer = Preparer(settings, cache, FileLeases(cache.locks))
+        stack.push_async_callback(preparer.close)
+        delivery = DeliveryRpcs(settings, cache)
+        stack.push_async_callback(delivery.close)
+        parts = [
+            UploadRpcs(settings, cache),
+            DatasetRpcs(settings, cache, preparer),
+            PresetRpcs(settings),
+            delivery,
+        ]
+        server = grpc.aio.server(handlers=[route(settings, parts)], options=_OPTIONS)
+        status = await _add_standard_services(server)
+        address = _bind(server, settings)
+        if settings.embedded:
+            stack.callback(_remove_socket, Path(address.removeprefix("unix:")))
+        _serve_metrics(settings)
+        stop = _stop_signal(settings)
+        await server.start()
+        print(f"listening on {address}", flush=True)
+        logs.event("started", address=address, cache_dir=settings.cache_dir)
+        stack.callback(asyncio.create_task(_keep_house(cache)).cancel)
+
+        grace = await stop
+        logs.event("draining", seconds=grace)
+        await status.enter_graceful_shutdown()
+        await server.stop(grace)
+    logs.event("stopped")
+
+
+async def _add_standard_services(server: grpc.aio.Server) -> health.aio.HealthServicer:
+    status = health.aio.HealthServicer()
+    await status.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+    return status
+
+
+def _bind(server: grpc.aio.Server, settings: Settings) -> str:
+    """Returns the address, with the port that was picked."""
+    listen, credentials = settings.listen, auth.credentials(settings)
+    try:
+        if credentials:
+            port = server.add_secure_port(listen, credentials)
+        else:
+            port = server.add_insecure_port(listen)
+    except RuntimeError:
+        raise InvalidRequest(
+            f"Cannot listen on {listen}. Another server may be there, or the address is not this "
+            "machine's. Pass another with --listen; port 0 picks a free one."
+        ) from None
+    return listen if listen.startswith("unix:") else f"{listen.rpartition(':')[0]}:{port}"
+
+
+def _remove_socket(path: Path) -> None:
+    """Its private folder too, since a parent that was killed cannot."""
+    with contextlib.suppress(OSError):
+        path.unlink(missing_ok=True)
+        path.parent.rmdir()
+
+
+def _serve_metrics(settings: Settings) -> None:
+    if settings.metrics_listen:
+        from prometheus_client import start_http_server
+
+        host, _, port = settings.metrics_listen.rpartition(":")
+        http, _ = start_http_server(int(port), host.strip("[]"))
+        logs.event("metrics_started", address=f"{host}:{http.server_port}")
+
+
+def _stop_signal(settings: Settings) -> "asyncio.Future[float]":
+    """Gives the seconds that calls may still take."""
+    loop = asyncio.get_running_loop()
+    stop: asyncio.Future[float] = loop.create_future()
+
+    def request(grace: float) -> None:
+        if not stop.done():
+            stop.set_result(grace)
+
+    def watch_parent() -> None:
+        while os.read(sys.stdin.fileno(), 4096):
+            pass
+        with contextlib.suppress(RuntimeError):  # The loop has ended already.
+            loop.call_soon_threadsafe(request, 0.0)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, request, settings.drain_seconds)
+    if settings.embedded:
+        threading.Thread(target=watch_parent, daemon=True).start()
+    return stop
+
+
+async def _keep_house(cache: Cache) -> None:
+    while True:
+        try:
+            await cache.collect()
+        except OSError as error:
+            log.warning("Could not tidy the cache: %s", error)
+        await asyncio.sleep(_HOUSEKEEPING_SECONDS)
+
+
+def _allow_many_connections() -> None:
+    """Each rank takes a descriptor, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,145 @@
+"""One build, from its lease to the published table."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from calibfeed.errors import CalibfeedError
+from calibfeed_server import failures, logs, metrics
+from calibfeed_server.builds.flights import Progress, Report
+from calibfeed_server.builds.inputs import Inputs
+from calibfeed_server.builds.keys import PinnedRecipe, library_version
+from calibfeed_server.builds.leases import Leases
+from calibfeed_server.builds.pool import Pool, WorkerDied
+from calibfeed_server.builds.tasks import Task
+from calibfeed_server.builds.turns import Turns
+from calibfeed_server.store.cache import Cache
+from calibfeed_server.store.tables import Entry
+
+_LIBRARIES = ("calibfeed", "transformers", "tokenizers", "fastokens", "pyarrow", "datasets")
+
+
+@dataclass(frozen=True)
+class Ready:
+    entry: Entry
+    cache_hit: bool
+
+
+@dataclass(frozen=True)
+class Missing:
+    digests: list[str]
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What all builds of a server share."""
+
+    cache: Cache
+    leases: Leases
+    turns: Turns
+    pool: Pool
+
+    def fingerprint(self, pinned: PinnedRecipe) -> str | None:
+        remembered = self.cache.memo.get(pinned.tokenizer.key)
+        return remembered.value if remembered else None
+
+    async def cached(self, pinned: PinnedRecipe) -> Entry | None:
+        fingerprint = self.fingerprint(pinned)
+        return await self.cache.find(pinned.dataset_id(fingerprint)) if fingerprint else None
+
+
+class Build:
+    def __init__(self, shop: Workshop, pinned: PinnedRecipe, caller: str, report: Report) -> None:
+        self._shop, self._cache = shop, shop.cache
+        self._pinned = pinned
+        self._caller = caller
+        self._report = report
+        self._inputs = Inputs(pinned.recipe, shop.cache.uploads)
+
+    async def run(self) -> Ready | Missing:
+        uploads = self._cache.uploads
+        try:
+            with self._cache.scratch.folder() as folder:
+                if missing := await asyncio.to_thread(self._inputs.hold, folder):
+                    return Missing(missing)
+                ready = await self._once(folder)
+        except Exception as error:
+            await asyncio.to_thread(uploads.discard_unused, self._inputs.digests)
+            raise self._failed(error) from None
+        await asyncio.to_thread(uploads.used, self._inputs.digests)
+        await self._cache.make_room(keep=ready.entry.id)
+        return ready
+
+    async def _once(self, folder: Path) -> Ready:
+        """The first lease spares other servers the loading of the tokenizer; the second, the build."""
+        async with self._lease(self._pinned.key):
+            if entry := await self._shop.cached(self._pinned):
+                return Ready(entry, cache_hit=True)
+            await asyncio.to_thread(self._inputs.check_before)
+            known = self._shop.fingerprint(self._pinned)
+            fingerprint = known or (await self._in_worker(None))["fingerprint"]
+            id = self._pinned.dataset_id(fingerprint)
+            async with self._lease(id):
+                found = await self._cache.find(id)
+                entry = found or await self._build(id, fingerprint, folder / "table")
+            if not known:
+                await asyncio.to_thread(
+                    self._cache.memo.put, self._pinned.tokenizer.key, fingerprint
+                )
+            return Ready(entry, cache_hit=found is not None)
+
+    async def _build(self, id: str, fingerprint: str, output: Path) -> Entry:
+        started = time.monotonic()
+        logs.event("build_started", dataset=id, caller=self._caller)
+        output.mkdir()
+        result = await self._in_worker(output)
+        if result["fingerprint"] != fingerprint:
+            self._cache.memo.put(self._pinned.tokenizer.key, result["fingerprint"])
+            raise CalibfeedError("The tokenizer loaded differently than before. Try again.")
+        facts = {
+            "id": id,
+            "created": time.time(),
+            "recipe": self._pinned.describe(fingerprint),
+            "identity": self._pinned.identity(fingerprint),
+            "versions": {name: library_version(name) for name in _LIBRARIES},
+            **result["built"],
+        }
+        entry = await self._cache.publish(output, facts)
+        seconds = time.monotonic() - started
+        metrics.BUILDS.labels("ok").inc()
+        metrics.BUILD_SECONDS.observe(seconds)
+        logs.event("build_finished", dataset=id, rows=facts["num_rows"], seconds=round(seconds, 3))
+        return entry
+
+    async def _in_worker(self, output: Path | None) -> dict[str, Any]:
+        async with self._shop.turns.take(self._caller, lambda: self._report(Progress("queued"))):
+            self._report(Progress("building" if output else "loading the tokenizer"))
+            try:
+                return await self._attempt(output)
+            except WorkerDied as error:
+                # It may have been killed from outside. A build that kills its worker does so again.
+                logs.event("worker_died", level=logging.WARNING, reason=str(error))
+                return await self._attempt(output)
+
+    async def _attempt(self, output: Path | None) -> dict[str, Any]:
+        try:
+            with self._cache.scratch.folder() as scratch:
+                return await self._shop.pool.run(Task(self._pinned, scratch, output), self._report)
+        finally:
+            # A file that changed is the better explanation of any failure, too.
+            await asyncio.to_thread(self._inputs.check_after)
+
+    def _lease(self, key: str) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._shop.leases.hold(key, lambda: self._report(Progress("building elsewhere")))
+
+    def _failed(self, error: Exception) -> CalibfeedError:
+        failure = failures.typed(error)
+        metrics.BUILDS.labels("failed").inc()
+        logs.event(
+            "build_failed", caller=self._caller, error=type(failure).__name__, reason=str(failure)
+        )
+        return failure

@@ -1,0 +1,53 @@
+"""The caller's files during a build: uploads are held, and files read in place are watched."""
+
+from pathlib import Path
+
+from calibfeed.errors import InvalidRequest, NotFound
+from calibfeed.recipe import File, Recipe
+from calibfeed_server.builds.keys import callers_files
+from calibfeed_server.store.digests import file_digest, signature
+from calibfeed_server.store.uploads import Uploads
+
+
+class Inputs:
+    """Its methods touch the disk, so call them in a thread."""
+
+    def __init__(self, recipe: Recipe, uploads: Uploads) -> None:
+        files = callers_files(recipe)
+        self.digests = list(dict.fromkeys(file.digest for file in files if not file.local_path))
+        self._in_place = [file for file in files if file.local_path]
+        self._signatures: list[tuple[int, ...]] = []
+        self._uploads = uploads
+
+    def missing(self) -> list[str]:
+        return [digest for digest in self.digests if not self._uploads.has(digest)]
+
+    def hold(self, folder: Path) -> list[str]:
+        """Keep the uploads for as long as the scratch `folder` exists. Returns the missing ones."""
+        if self.digests:
+            self._uploads.hold(self.digests, folder)
+        return self.missing()
+
+    def check_before(self) -> None:
+        self._signatures = [_signature(file) for file in self._in_place]
+        for file in self._in_place:
+            if file_digest(Path(file.local_path)) != file.digest:
+                raise _changed(file)
+
+    def check_after(self) -> None:
+        for file, before in zip(self._in_place, self._signatures, strict=True):
+            if _signature(file) != before:
+                raise _changed(file)
+
+
+def _signature(file: File) -> tuple[int, ...]:
+    try:
+        return signature(Path(file.local_path))
+    except FileNotFoundError:
+        raise NotFound(f"{file.local_path} was removed before it could be read.") from None
+
+
+def _changed(file: File) -> InvalidRequest:
+    return InvalidRequest(
+        f"{file.local_path} changed while it was being read. Try again once it is complete."
+    )

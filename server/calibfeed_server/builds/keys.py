@@ -1,0 +1,158 @@
+"""A recipe with everything pinned, and the keys that follow from its content."""
+
+import functools
+import json
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from calibfeed.checks import changed_options, option_names
+from calibfeed.errors import InvalidRequest, Unauthorized
+from calibfeed.recipe import File, Files, Recipe, Source
+from calibfeed_server.pipeline.version import PIPELINE_VERSION
+from calibfeed_server.sources import data_root, revisions
+from calibfeed_server.sources.access import Access
+from calibfeed_server.sources.pinning import Pinned, pin
+from calibfeed_server.store.digests import json_digest
+from calibfeed_server.store.tables import ID_LENGTH
+from calibfeed_server.store.uploads import check_size
+
+# A source's other options decide how it is read, and are in `Pinned.identity`.
+_RENDERING = ("text", "messages", "as_chat", "system_prompt", "num_samples", "weight", "concat")
+
+
+@functools.cache
+def library_version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+@dataclass(frozen=True)
+class PinnedTokenizer:
+    """A Hub repository at a commit, or files with their places on this machine."""
+
+    label: str
+    trust_remote_code: bool
+    commit: str | None = None
+    files: tuple[tuple[str, Path, str], ...] = ()  # Name, place and digest.
+    note: str | None = None
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal keys load as equal tokenizers, so a cache hit need not load one."""
+        content = [self.label, self.commit] if self.commit else [(n, d) for n, _, d in self.files]
+        versions = [library_version("transformers"), library_version("tokenizers")]
+        return json_digest(
+            ["tokenizer", content, self.trust_remote_code, versions, PIPELINE_VERSION]
+        )
+
+
+@dataclass(frozen=True)
+class PinnedRecipe:
+    recipe: Recipe
+    sources: tuple[Pinned, ...]
+    tokenizer: PinnedTokenizer
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [note for source in self.sources for note in source.notes]
+        return [*notes, self.tokenizer.note] if self.tokenizer.note else notes
+
+    def identity(self, fingerprint: str) -> dict[str, Any]:
+        """All that decides the rows. Defaults are left out, so a new option changes no old id."""
+        options = changed_options(self.recipe)
+        options.pop("trust_remote_code", None)
+        for name, value in options.items():
+            if isinstance(value, dict):
+                # A template may print a nested object, so the order of its keys counts.
+                options[name] = {key: json.dumps(item) for key, item in value.items()}
+        sources = [
+            {
+                "data": pinned.identity,
+                **{k: v for k, v in changed_options(pinned.source).items() if k in _RENDERING},
+            }
+            for pinned in self.sources
+        ]
+        return {
+            "pipeline": PIPELINE_VERSION,
+            "sources": sources,
+            "tokenizer": fingerprint,
+            "options": options,
+        }
+
+    def dataset_id(self, fingerprint: str) -> str:
+        return json_digest(self.identity(fingerprint))[:ID_LENGTH]
+
+    @property
+    def key(self) -> str:
+        """Names the request before the tokenizer is loaded. Several may lead to one dataset id."""
+        return json_digest(self.identity(self.tokenizer.key))
+
+    def describe(self, fingerprint: str) -> dict[str, Any]:
+        """The resolved recipe, for the manifest."""
+        tokenizer = _describe_location(self.recipe.tokenizer)
+        if self.tokenizer.commit:
+            tokenizer = {"path": self.tokenizer.label, "revision": self.tokenizer.commit}
+        return {
+            "sources": [_describe_source(pinned.resolved) for pinned in self.sources],
+            "tokenizer": {**tokenizer, "fingerprint": fingerprint},
+            **{name: getattr(self.recipe, name) for name in option_names(Recipe)},
+        }
+
+
+def _describe_source(source: Source) -> dict[str, Any]:
+    return {**_describe_location(source.path), **changed_options(source)}
+
+
+def _describe_location(location: Any) -> dict[str, Any]:
+    if not isinstance(location, Files):
+        return {"path": location}
+    files = [{"name": f.name, "digest": f.digest, "size": f.size} for f in location.files]
+    return {"path": location.label, "files": files}
+
+
+def callers_files(recipe: Recipe) -> list[File]:
+    places = [recipe.tokenizer, *(source.path for source in recipe.sources)]
+    return [file for place in places if isinstance(place, Files) for file in place.files]
+
+
+def pin_recipe(recipe: Recipe, access: Access) -> PinnedRecipe:
+    """May ask the network, so call it in a thread."""
+    settings = access.settings
+    settings.enforce("max_seq_len", recipe.seq_len, f"seq_len={recipe.seq_len}")
+    for file in callers_files(recipe):
+        if not file.local_path:
+            check_size(file.size, file.name, settings)
+        elif not settings.embedded:
+            raise Unauthorized("Only an embedded server reads a caller's path. Upload the file.")
+    tokenizer = _pin_tokenizer(recipe.tokenizer, recipe.trust_remote_code, access)
+    return PinnedRecipe(recipe, tuple(pin(source, access) for source in recipe.sources), tokenizer)
+
+
+def _pin_tokenizer(given: str | Files, trust: bool, access: Access) -> PinnedTokenizer:
+    if isinstance(given, Files):
+        _check_trust(trust, None, access)
+        files = sorted((file.name, access.locate(file), file.digest) for file in given.files)
+        return PinnedTokenizer(given.label, trust, files=tuple(files))
+    if given.startswith("data://"):
+        _check_trust(trust, None, access)
+        return PinnedTokenizer(given, trust, files=tuple(data_root.files(given, access)))
+    name = given.removeprefix("hf://")
+    if "://" in name:
+        raise InvalidRequest("A tokenizer is a Hub id, a folder or data://NAME, not a URL.")
+    repo, _, branch = name.partition("@")
+    _check_trust(trust, repo, access)
+    revision = revisions.resolve("model", repo, branch or None, access)
+    return PinnedTokenizer(repo, trust, commit=revision.commit, note=revision.note)
+
+
+def _check_trust(trust: bool, repo: str | None, access: Access) -> None:
+    if trust and not access.settings.embedded and repo not in access.settings.allow_remote_code:
+        raise Unauthorized(
+            "This server runs a tokenizer's own code only for Hub repositories that its operator "
+            "lists with --allow-remote-code. Most tokenizers need none: leave out "
+            "trust_remote_code=True."
+        )

@@ -1,0 +1,157 @@
+"""Worker processes. They start on demand, keep tokenizers loaded, and are killed at a limit."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import pickle
+import signal
+import sys
+import time
+from typing import Any
+
+from calibfeed import errors
+from calibfeed_server.builds.flights import Progress, Report
+from calibfeed_server.builds.tasks import Task
+from calibfeed_server.settings import GIB, Settings
+
+_WATCH_SECONDS = 0.05
+
+_QUIET = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+}
+_PATH_VARIABLES = ("PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "SSL_CERT_FILE")
+
+
+class WorkerDied(errors.CalibfeedError):
+    pass
+
+
+def _environment() -> dict[str, str]:
+    """The server's own, without its tokens, and with paths that hold in another folder."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("CALIBFEED_")}
+    for name in _PATH_VARIABLES:
+        if kept.get(name):
+            paths = (os.path.abspath(os.path.expanduser(p)) for p in kept[name].split(os.pathsep))
+            kept[name] = os.pathsep.join(paths)
+    return _QUIET | kept
+
+
+class Worker:
+    def __init__(self, process: asyncio.subprocess.Process, settings: Settings) -> None:
+        assert process.stdin and process.stdout
+        self.last_tokenizer: str | None = None
+        self._process, self._tasks, self._answers = process, process.stdin, process.stdout
+        self._settings = settings
+        self._send(dataclasses.replace(settings, auth_token=None, admin_token=None))
+
+    @classmethod
+    async def start(cls, settings: Settings) -> "Worker":
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "calibfeed_server.builds.worker"),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            limit=GIB,
+            env=_environment(),
+            # The Hugging Face libraries take a Hub id for a folder if one of that name is here.
+            cwd=settings.cache_dir / "locks",
+            start_new_session=True,  # Ctrl-C is for the server, which then drains.
+        )
+        return cls(process, settings)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.returncode is None
+
+    def memory(self) -> int:
+        import psutil
+
+        try:
+            return int(psutil.Process(self._process.pid).memory_info().rss)
+        except psutil.Error:
+            return 0
+
+    async def run(self, task: Task, report: Report) -> dict[str, Any]:
+        """The worker's answer. After an exception its state is unknown, so stop it."""
+        self.last_tokenizer = task.pinned.tokenizer.key
+        started = time.monotonic()
+        self._send(task)
+        answer = asyncio.create_task(self._answer(report))
+        try:
+            while not (await asyncio.wait([answer], timeout=_WATCH_SECONDS))[0]:
+                seconds = time.monotonic() - started
+                self._settings.enforce("max_build_seconds", seconds, "The build's time in seconds")
+                self._settings.enforce("max_build_memory", self.memory(), "The build's memory")
+            return answer.result()
+        finally:
+            answer.cancel()
+
+    async def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+        self._tasks.close()
+        await self._process.wait()
+
+    def _send(self, value: object) -> None:
+        data = pickle.dumps(value)
+        if not self._tasks.is_closing():
+            self._tasks.write(len(data).to_bytes(8, "little") + data)
+
+    async def _answer(self, report: Report) -> dict[str, Any]:
+        while (line := await self._answers.readline()).endswith(b"\n"):
+            message: dict[str, Any] = json.loads(line)
+            if "progress" not in message:
+                return message
+            report(Progress("building", *message["progress"]))
+        status = await self._process.wait()
+        how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        hint = " The machine may be out of memory." if status == -signal.SIGKILL else ""
+        raise WorkerDied(f"The build's process ended with {how}.{hint}")
+
+
+class Pool:
+    """`Turns` bounds how many callers are in `run` at once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._idle: list[Worker] = []
+        self._busy = 0
+        self._starting = asyncio.Lock()
+
+    async def warm(self) -> None:
+        """Have a worker ready for a build that is about to come."""
+        async with self._starting:
+            if not self._idle and not self._busy:
+                self._idle.append(await Worker.start(self._settings))
+
+    async def run(self, task: Task, report: Report) -> dict[str, Any]:
+        worker = await self._take(task.pinned.tokenizer.key)
+        self._busy += 1
+        try:
+            answer = await worker.run(task, report)
+        except BaseException:
+            await worker.stop()
+            raise
+        finally:
+            self._busy -= 1
+        # What one build left in memory must not count against the next.
+        if worker.memory() > self._settings.max_build_memory // 2:
+            await worker.stop()
+        else:
+            self._idle.append(worker)
+        if "error" in answer:
+            raise errors.BY_NAME.get(answer["error"], errors.CalibfeedError)(answer["message"])
+        return dict(answer["result"])
+
+    async def _take(self, tokenizer: str) -> Worker:
+        async with self._starting:
+            self._idle = [worker for worker in self._idle if worker.alive]
+            self._idle.sort(key=lambda worker: worker.last_tokenizer == tokenizer)
+            return self._idle.pop() if self._idle else await Worker.start(self._settings)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(worker.stop() for worker in self._idle))

@@ -1,0 +1,75 @@
+"""What a worker process can be asked to do."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from calibfeed.errors import InvalidRequest
+from calibfeed_server.builds.keys import PinnedRecipe, PinnedTokenizer
+from calibfeed_server.sources.access import Access
+
+if TYPE_CHECKING:
+    from calibfeed_server.pipeline.tokenizer import Tokenizer
+
+# A large vocabulary takes a few hundred megabytes once it is loaded.
+_KEPT_LOADED = 3
+_loaded: dict[str, "Tokenizer"] = {}
+
+
+@dataclass(frozen=True)
+class Task:
+    """Without an `output` folder, the task only loads the tokenizer and gives its fingerprint."""
+
+    pinned: PinnedRecipe
+    scratch: Path
+    output: Path | None = None
+
+    def run(self, access: Access, progress: Callable[[int, int], None]) -> dict[str, Any]:
+        # Imported here, because the server process imports this module too.
+        from calibfeed_server.pipeline.build import build_table
+        from calibfeed_server.sources.opening import open_records
+
+        tokenizer = _tokenizer(self.pinned.tokenizer, self.scratch / "tokenizer", access)
+        if self.output is None:
+            return {"fingerprint": tokenizer.fingerprint}
+        recipe = self.pinned.recipe
+        with contextlib.ExitStack() as stack:
+            inputs = []
+            for number, source in enumerate(self.pinned.sources):
+                scratch = self.scratch / f"source-{number}"
+                scratch.mkdir()
+                stream = stack.enter_context(open_records(source, access, scratch, recipe))
+                inputs.append((source.source, stream))
+            built = build_table(recipe, inputs, tokenizer, self.output, access.settings, progress)
+        return {"fingerprint": tokenizer.fingerprint, "built": dataclasses.asdict(built)}
+
+
+def _tokenizer(pinned: PinnedTokenizer, folder: Path, access: Access) -> "Tokenizer":
+    from calibfeed_server.pipeline.tokenizer import load_tokenizer
+
+    tokenizer = _loaded.pop(pinned.key, None)
+    if tokenizer is None:
+        while len(_loaded) >= _KEPT_LOADED:
+            del _loaded[next(iter(_loaded))]
+        _link_files(pinned, folder)
+        tokenizer = load_tokenizer(
+            pinned.label if pinned.commit else str(folder),
+            revision=pinned.commit,
+            trust_remote_code=pinned.trust_remote_code,
+            settings=access.settings,
+        )
+    _loaded[pinned.key] = tokenizer
+    return tokenizer
+
+
+def _link_files(pinned: PinnedTokenizer, folder: Path) -> None:
+    """Give the stored files their names back."""
+    for name, place, _ in pinned.files:
+        try:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).symlink_to(place)
+        except (FileExistsError, NotADirectoryError):
+            raise InvalidRequest(f"{pinned.label} has {name} as a file and as a folder.") from None

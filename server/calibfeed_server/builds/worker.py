@@ -1,0 +1,71 @@
+"""A worker process: tasks come in on standard input, and JSON lines go back.
+
+Tasks are pickled by the server that started this process; no caller's bytes are ever unpickled.
+Answers are JSON, so that nothing a build does can run code in the server.
+"""
+
+import json
+import os
+import pickle
+import queue
+import sys
+import threading
+import time
+from typing import Any, TextIO
+
+_PROGRESS_SECONDS = 0.1
+
+
+def _read_tasks(tasks: "queue.SimpleQueue[Any]") -> None:
+    """End the process when the server does, even in the middle of a build."""
+    try:
+        while size := int.from_bytes(sys.stdin.buffer.read(8), "little"):
+            tasks.put(sys.stdin.buffer.read(size))
+    finally:
+        os._exit(0)
+
+
+class _Answers:
+    def __init__(self, pipe: TextIO) -> None:
+        self._pipe = pipe
+        self._next_progress = 0.0
+
+    def send(self, **message: Any) -> None:
+        print(json.dumps(message), file=self._pipe, flush=True)
+
+    def progress(self, rows_kept: int, rows_read: int) -> None:
+        if time.monotonic() >= self._next_progress:
+            self._next_progress = time.monotonic() + _PROGRESS_SECONDS
+            self.send(progress=[rows_kept, rows_read])
+
+
+def main() -> None:
+    answers = _Answers(os.fdopen(os.dup(1), "w"))
+    os.dup2(2, 1)  # A library that prints must not write among the answers.
+    tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_read_tasks, args=(tasks,), daemon=True).start()
+
+    # Hiding torch halves the import of transformers, and some features differ when it is there.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    from calibfeed_server import failures, logs
+    from calibfeed_server.sources.access import Access
+    from calibfeed_server.store.cache import Cache
+
+    settings = pickle.loads(tasks.get())
+    logs.configure(settings)
+    cache = Cache(settings)
+    access = Access(settings, cache.memo, cache.uploads)
+    # Before the first task comes, so that it overlaps with the caller's upload.
+    import calibfeed_server.pipeline.build  # noqa: F401
+
+    while True:
+        task = pickle.loads(tasks.get())
+        try:
+            answers.send(result=task.run(access, answers.progress))
+        except Exception as error:
+            failure = failures.typed(error)
+            answers.send(error=type(failure).__name__, message=str(failure))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The RPCs that make, describe and remove tables."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+from calibfeed.v1 import dataset_pb2 as pb
+from calibfeed.wire.recipes import decode_recipe
+from calibfeed_server import logs
+from calibfeed_server.builds.build import Missing, Ready
+from calibfeed_server.builds.preparer import Preparer
+from calibfeed_server.rpc.auth import admin_only
+from calibfeed_server.settings import Settings
+from calibfeed_server.store import manifest as manifests
+from calibfeed_server.store.cache import Cache
+from calibfeed_server.store.tables import Entry
+
+
+def _dataset(entry: Entry) -> pb.Dataset:
+    return pb.Dataset(
+        id=entry.id,
+        digest=manifests.table_digest(entry.manifest),
+        num_rows=entry.manifest["num_rows"],
+        size_bytes=manifests.size(entry.manifest),
+        last_used=entry.last_used,
+        pinned=entry.pinned,
+        manifest_json=json.dumps(entry.manifest),
+    )
+
+
+class DatasetRpcs:
+    def __init__(self, settings: Settings, cache: Cache, preparer: Preparer) -> None:
+        self._settings = settings
+        self._cache = cache
+        self._preparer = preparer
+
+    async def Prepare(
+        self, request: pb.PrepareRequest, context: Any
+    ) -> AsyncIterator[pb.PrepareResponse]:
+        pinned = await self._preparer.pin(decode_recipe(request.recipe))
+        async with contextlib.aclosing(self._preparer.prepare(pinned, context.peer())) as updates:
+            async for update in updates:
+                if isinstance(update, Ready):
+                    prepared = pb.Prepared(
+                        dataset=_dataset(update.entry),
+                        cache_hit=update.cache_hit,
+                        notes=pinned.notes,
+                    )
+                    yield pb.PrepareResponse(prepared=prepared)
+                elif isinstance(update, Missing):
+                    yield pb.PrepareResponse(missing=pb.MissingFiles(digests=update.digests))
+                else:
+                    wanted = pinned.recipe.num_samples
+                    progress = pb.Progress(rows_wanted=wanted, **dataclasses.asdict(update))
+                    yield pb.PrepareResponse(progress=progress)
+
+    async def GetDataset(
+        self, request: pb.GetDatasetRequest, context: Any
+    ) -> pb.GetDatasetResponse:
+        return pb.GetDatasetResponse(dataset=_dataset(await self._cache.describe(request.id)))
+
+    async def ListDatasets(
+        self, request: pb.ListDatasetsRequest, context: Any
+    ) -> AsyncIterator[pb.ListDatasetsResponse]:
+        for entry in await self._cache.entries():
+            yield pb.ListDatasetsResponse(dataset=_dataset(entry))
+
+    @admin_only
+    async def DeleteDataset(
+        self, request: pb.DeleteDatasetRequest, context: Any
+    ) -> pb.DeleteDatasetResponse:
+        id = await self._cache.remove(request.id)
+        logs.event("removed", dataset=id, caller=context.peer())
+        return pb.DeleteDatasetResponse(id=id)
+
+    @admin_only
+    async def PinDataset(
+        self, request: pb.PinDatasetRequest, context: Any
+    ) -> pb.PinDatasetResponse:
+        entry = await self._cache.pin(request.id, request.pinned)
+        logs.event("pinned", dataset=entry.id, pinned=entry.pinned, caller=context.peer())
+        return pb.PinDatasetResponse(dataset=_dataset(entry))
+
+    @admin_only
+    async def CollectGarbage(
+        self, request: pb.CollectGarbageRequest, context: Any
+    ) -> pb.CollectGarbageResponse:
+        limit = request.max_bytes if request.HasField("max_bytes") else None
+        collected = await self._cache.collect(limit, thorough=True)
+        return pb.CollectGarbageResponse(**dataclasses.asdict(collected))

@@ -1,0 +1,117 @@
+"""Binds each RPC to the method of its name, behind what all calls share.
+
+That is: the token check, parsing, metrics, and typed errors as statuses.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
+
+from calibfeed.errors import InvalidRequest
+from calibfeed.v1 import service_pb2
+from calibfeed.wire.status import ERROR_TRAILER, to_status
+from calibfeed_server import failures, logs, metrics
+from calibfeed_server.rpc.auth import Forbidden, authorize
+from calibfeed_server.settings import Settings
+
+SERVICE = service_pb2.DESCRIPTOR.services_by_name["CalibfeedService"]
+
+_KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, False): grpc.stream_unary_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+
+
+def route(settings: Settings, parts: Sequence[object]) -> Any:
+    """A generic handler for the whole service, from objects that each implement some RPCs."""
+    handlers = {}
+    for method in SERVICE.methods:
+        (handler,) = (getattr(part, method.name) for part in parts if hasattr(part, method.name))
+        kind = _KINDS[method.client_streaming, method.server_streaming]
+        handlers[method.name] = kind(_Route(settings, method, handler).call)
+    return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
+
+
+class _Route:
+    def __init__(
+        self, settings: Settings, method: MethodDescriptor, handler: Callable[..., Any]
+    ) -> None:
+        self._settings = settings
+        self._method = method
+        self._handler = handler
+        self._request_type = GetMessageClass(method.input_type)
+        self._latency = metrics.LATENCY.labels(method.name)
+        self._succeeded = metrics.CALLS.labels(method.name, "OK")
+
+    async def call(self, request: Any, context: Any) -> bytes | None:
+        try:
+            authorize(self._settings, context.invocation_metadata(), self._handler)
+            response = await self._respond(request, context)
+        except asyncio.CancelledError:
+            metrics.CALLS.labels(self._method.name, "CANCELLED").inc()
+            raise
+        except grpc.aio.AbortError:
+            raise
+        except Exception as error:
+            await self._abort(error, context)
+            raise
+        self._succeeded.inc()
+        return response
+
+    async def _respond(self, request: Any, context: Any) -> bytes | None:
+        started, first = time.monotonic(), True
+        parse = self._parse_each if self._method.client_streaming else self._parse
+        answer = self._handler(parse(request), context)
+        if not self._method.server_streaming:
+            response = _serialized(await answer)
+            self._latency.observe(time.monotonic() - started)
+            return response
+        # Left to gRPC, the generator of a cancelled stream would be closed only when collected.
+        async with contextlib.aclosing(answer):
+            async for message in answer:
+                if first:
+                    self._latency.observe(time.monotonic() - started)
+                    first = False
+                await _write(context, _serialized(message))
+        return None
+
+    def _parse(self, data: bytes) -> Any:
+        try:
+            return self._request_type.FromString(data)
+        except DecodeError:
+            raise InvalidRequest(f"This is not a {self._method.input_type.name}.") from None
+
+    async def _parse_each(self, stream: AsyncIterator[bytes]) -> AsyncIterator[Any]:
+        async for data in stream:
+            yield self._parse(data)
+
+    async def _abort(self, error: Exception, context: Any) -> None:
+        code, message, kind = to_status(failures.typed(error))
+        if isinstance(error, Forbidden):
+            code = grpc.StatusCode.PERMISSION_DENIED
+        metrics.CALLS.labels(self._method.name, code.name).inc()
+        logs.event(
+            "refused", method=self._method.name, caller=context.peer(), error=kind, reason=message
+        )
+        await context.abort(code, message, ((ERROR_TRAILER, kind),))
+
+
+async def _write(context: Any, data: bytes) -> None:
+    try:
+        await context.write(data)
+    except (grpc.aio.InternalError, asyncio.InvalidStateError):
+        # The caller has left, and gRPC's own cancellation has not arrived yet.
+        raise asyncio.CancelledError from None
+
+
+def _serialized(message: Any) -> bytes:
+    return message if isinstance(message, bytes) else bytes(message.SerializeToString())

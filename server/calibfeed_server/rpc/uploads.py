@@ -1,0 +1,63 @@
+"""The Upload RPC."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncIterator
+from typing import Any
+
+from calibfeed.errors import InvalidRequest, Unavailable
+from calibfeed.recipe import check_digest
+from calibfeed.v1 import dataset_pb2 as pb
+from calibfeed_server import logs, metrics
+from calibfeed_server.settings import Settings
+from calibfeed_server.store.cache import Cache
+from calibfeed_server.store.uploads import check_size
+
+# Other senders of the same file wait behind an upload, so one that stalls has to give way.
+_STALL_SECONDS = 60.0
+
+
+class UploadRpcs:
+    def __init__(self, settings: Settings, cache: Cache) -> None:
+        self._settings = settings
+        self._cache = cache
+        self._receiving: weakref.WeakValueDictionary[str, asyncio.Lock] = (
+            weakref.WeakValueDictionary()
+        )
+
+    async def Upload(
+        self, pieces: AsyncIterator[pb.UploadRequest], context: Any
+    ) -> pb.UploadResponse:
+        first = await _next_piece(pieces)
+        if first is None:
+            raise InvalidRequest("An upload starts with a message that gives the digest and size.")
+        check_size(first.size, "The file", self._settings)
+        async with self._receiving.setdefault(check_digest(first.digest), asyncio.Lock()):
+            if not await asyncio.to_thread(self._cache.uploads.has, first.digest):
+                await self._receive(first, pieces)
+                logs.event("uploaded", digest=first.digest, bytes=first.size, caller=context.peer())
+                await self._cache.grew(first.size)
+        return pb.UploadResponse()
+
+    async def _receive(
+        self, first: pb.UploadRequest, rest: AsyncIterator[pb.UploadRequest]
+    ) -> None:
+        with self._cache.uploads.receive() as incoming:
+            piece: pb.UploadRequest | None = first
+            while piece is not None:
+                data = piece.data
+                if incoming.size + len(data) > first.size:
+                    raise InvalidRequest(f"The upload is longer than its {first.size:,} bytes.")
+                metrics.RECEIVED_BYTES.inc(len(data))
+                # The next piece arrives while this one is hashed and written.
+                _, piece = await asyncio.gather(
+                    asyncio.to_thread(incoming.write, data), _next_piece(rest)
+                )
+            await asyncio.to_thread(incoming.commit, first.digest)
+
+
+async def _next_piece(pieces: AsyncIterator[pb.UploadRequest]) -> pb.UploadRequest | None:
+    try:
+        return await asyncio.wait_for(anext(pieces, None), _STALL_SECONDS)
+    except asyncio.TimeoutError:
+        raise Unavailable(f"The upload sent nothing for {_STALL_SECONDS:g} s. Try again.") from None

@@ -1,0 +1,144 @@
+"""The cache folder as a whole. Any number of servers may share one.
+
+calibfeed.json   the folder's format version
+tables/ID/       table.arrow, manifest.json, and `pinned` if it is
+uploads/DIGEST   callers' files and downloads
+memo/            resolved revisions and tokenizer fingerprints
+locks/ tmp/      builds under way
+damaged/ID/      tables that failed their check
+"""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from calibfeed.errors import InvalidRequest, NotFound
+from calibfeed_server.settings import Settings
+from calibfeed_server.store import locks
+from calibfeed_server.store import manifest as manifests
+from calibfeed_server.store.eviction import Collected, Evictor
+from calibfeed_server.store.memo import Memo
+from calibfeed_server.store.readers import Opened, Readers
+from calibfeed_server.store.scratch import Scratch, sync
+from calibfeed_server.store.tables import Entry, Tables
+from calibfeed_server.store.uploads import Uploads
+
+_MARKER_FILE = "calibfeed.json"
+
+
+class Cache:
+    def __init__(self, settings: Settings) -> None:
+        self.root = settings.cache_dir
+        self.scratch = Scratch(self.root / "tmp")
+        self.memo = Memo(self.root / "memo", self.scratch)
+        self.uploads = Uploads(self.root / "uploads", self.scratch, settings)
+        self.tables = Tables(self.root / "tables", self.root / "damaged", self.scratch)
+        self.locks = self.root / "locks"
+        self._settings = settings
+        self._readers = Readers(self.tables)
+        self._evictor = Evictor(self.tables, self.uploads, self._readers.in_use)
+        self._used = 0  # As last counted, plus this server's uploads since.
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        marker = self.root / _MARKER_FILE
+        if marker.exists():
+            manifests.refuse_newer(_marked_version(marker), f"The cache folder {self.root}")
+        for name in ("tmp", "memo", "uploads", "tables", "damaged", "locks"):
+            (self.root / name).mkdir(parents=True, exist_ok=True)
+        if not marker.exists():
+            with self.scratch.folder() as folder:
+                draft = folder / _MARKER_FILE
+                draft.write_text(json.dumps({"format_version": manifests.FORMAT_VERSION}))
+                sync(draft)
+                draft.replace(marker)
+
+    @contextlib.asynccontextmanager
+    async def reading(self, id: str, digest: str = "") -> AsyncIterator[Opened]:
+        """A verified table, kept from eviction. `id` may be a prefix; no `digest` accepts any."""
+        id = self.tables.resolve(id)
+        async with self._readers.reading(id) as opened:
+            if digest and digest != manifests.table_digest(opened.manifest):
+                raise NotFound(
+                    f"The table {id} here has the digest {manifests.table_digest(opened.manifest)}"
+                    f", not {digest:.64}: it was built again and differs. Prepare it again."
+                )
+            yield opened
+
+    async def find(self, id: str) -> Entry | None:
+        """A table that is there and intact. This counts as a use."""
+        try:
+            async with self.reading(id):
+                return self.tables.entry(id)
+        except NotFound:
+            return None
+
+    async def describe(self, prefix: str) -> Entry:
+        return self.tables.entry(self.tables.resolve(prefix))
+
+    async def entries(self) -> list[Entry]:
+        return await asyncio.to_thread(self.tables.entries)
+
+    async def publish(self, folder: Path, facts: dict[str, Any]) -> Entry:
+        """Turn a scratch folder with a finished table into the table `facts["id"]`."""
+        id = facts["id"]
+        size = manifests.size(await asyncio.to_thread(manifests.seal, folder, facts))
+        self._settings.enforce("cache_size", size, f"The table, at {size:,} bytes,")
+        # The lock moves with the folder, so the table is in use from the moment it appears.
+        with locks.shared(folder):
+            if await asyncio.to_thread(self.tables.publish, folder, id):
+                self._readers.trust(id)
+            async with self.reading(id):
+                return self.tables.entry(id)
+
+    async def pin(self, prefix: str, pinned: bool) -> Entry:
+        id = self.tables.resolve(prefix)
+        await asyncio.to_thread(self.tables.pin, id, pinned)
+        return self.tables.entry(id)
+
+    async def remove(self, prefix: str) -> str:
+        id = self.tables.resolve(prefix)
+        await asyncio.to_thread(self.tables.remove, id)
+        self._readers.forget_removed()
+        return id
+
+    async def grew(self, size: int) -> None:
+        """Evict after an upload, if it may have passed the limit. Counting takes a while."""
+        self._used += size
+        if self._used > self._settings.cache_size:
+            await self.collect()
+
+    async def make_room(self, keep: str) -> None:
+        """Evict after a build, but not the table that its callers are about to read."""
+        with contextlib.suppress(NotFound):
+            async with self.reading(keep):
+                await self.collect()
+
+    async def collect(self, limit: int | None = None, *, thorough: bool = False) -> Collected:
+        """Remove the leftovers of dead processes, then evict down to `limit`."""
+
+        def work() -> Collected:
+            self.scratch.sweep()
+            for path in self.locks.glob("*.lease"):
+                with locks.attempt(path):
+                    pass  # A free lock file is removed on release.
+            size = self._settings.cache_size if limit is None else limit
+            return self._evictor.shrink(size, thorough=thorough)
+
+        collected = await asyncio.to_thread(work)
+        self._used = collected.used_bytes
+        self._readers.forget_removed()
+        return collected
+
+
+def _marked_version(marker: Path) -> int:
+    try:
+        return int(json.loads(marker.read_bytes())["format_version"])
+    except (ValueError, KeyError, TypeError):
+        raise InvalidRequest(
+            f"{marker} is damaged, so the cache's format is unknown. If this version of calibfeed "
+            "wrote the cache, delete that file."
+        ) from None

@@ -1,0 +1,95 @@
+"""Holds the cache to a size by removing what was used longest ago."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from calibfeed.errors import NotFound
+from calibfeed_server import logs, metrics
+from calibfeed_server.store import locks
+from calibfeed_server.store.tables import Tables
+from calibfeed_server.store.uploads import Remover, Uploads
+
+
+@dataclass
+class Collected:
+    dataset_ids: list[str] = field(default_factory=list)
+    uploads: int = 0
+    freed_bytes: int = 0
+    used_bytes: int = 0
+
+
+@dataclass(frozen=True, order=True)
+class _Item:
+    last_used: float
+    kind: str
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Evictor:
+    tables: Tables
+    uploads: Uploads
+    in_use: Callable[[str], bool]  # By this process; file locks tell of the others.
+
+    def shrink(self, limit: int, *, thorough: bool) -> Collected:
+        """`thorough` also removes damaged tables, and may take uploads that await their build."""
+        with self.uploads.removing() as remover:
+            items = sorted(self._items())
+            result = Collected(used_bytes=sum(item.size for item in items))
+            for item in items:
+                wanted = result.used_bytes > limit or (thorough and item.kind == "damaged")
+                if wanted and self._remove(item, remover, thorough):
+                    _count(item, result)
+        metrics.CACHE_BYTES.set(result.used_bytes)
+        return result
+
+    def _items(self) -> list[_Item]:
+        items = []
+        for id in self.tables.ids():
+            with contextlib.suppress(FileNotFoundError):
+                folder = self.tables.folder(id)
+                items.append(_Item(folder.stat().st_mtime, "table", id, _folder_size(folder)))
+        for digest in self.uploads.digests():
+            with contextlib.suppress(FileNotFoundError):
+                stat = self.uploads.path(digest).stat()
+                items.append(_Item(stat.st_atime, "upload", digest, stat.st_size))
+        for folder in self.tables.damaged.glob("[0-9a-f]" * 32):
+            with contextlib.suppress(FileNotFoundError):
+                items.append(_Item(0.0, "damaged", folder.name, _folder_size(folder)))
+        return items
+
+    def _remove(self, item: _Item, remover: Remover, thorough: bool) -> bool:
+        if item.kind == "upload":
+            spared = self.uploads.is_awaited(item.name) and not thorough
+            return not spared and remover.remove(item.name)
+        if item.kind == "damaged":
+            shutil.rmtree(self.tables.damaged / item.name, ignore_errors=True)
+            return True
+        with (
+            contextlib.suppress(FileNotFoundError, NotFound),
+            locks.unused(self.tables.folder(item.name), without_locks=True) as unused,
+        ):
+            if unused and not self.in_use(item.name) and not self.tables.is_pinned(item.name):
+                self.tables.remove(item.name)
+                return True
+        return False
+
+
+def _count(item: _Item, result: Collected) -> None:
+    result.used_bytes -= item.size
+    result.freed_bytes += item.size
+    result.uploads += item.kind == "upload"
+    if item.kind == "table":
+        result.dataset_ids.append(item.name)
+    metrics.EVICTIONS.labels(item.kind).inc()
+    idle = round(time.time() - item.last_used) if item.last_used else None
+    logs.event("evicted", kind=item.kind, id=item.name, bytes=item.size, idle_seconds=idle)
+
+
+def _folder_size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())

@@ -1,0 +1,115 @@
+"""Open tables: checked before their first use, shared by their readers, and safe from eviction."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from calibfeed_server.store import locks
+from calibfeed_server.store import manifest as manifests
+from calibfeed_server.store.digests import signature
+from calibfeed_server.store.manifest import Damaged, Manifest
+from calibfeed_server.store.table import TABLE_FILE, Table
+from calibfeed_server.store.tables import Tables, not_found
+
+# Each costs a descriptor and a few numbers a row.
+_KEPT_OPEN = 64
+
+
+@dataclass(frozen=True)
+class Opened:
+    table: Table
+    manifest: Manifest
+    folder: Path
+    signature: tuple[int, ...]
+
+
+@dataclass
+class _Use:
+    count: int
+    lock: contextlib.ExitStack
+    opening: asyncio.Lock
+
+
+class Readers:
+    """Belongs to the event loop, apart from `in_use` and `trust`."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._uses: dict[str, _Use] = {}
+        self._opened: dict[str, Opened] = {}
+        self._verified: dict[str, tuple[int, ...]] = {}
+
+    def in_use(self, id: str) -> bool:
+        return id in self._uses
+
+    def trust(self, id: str) -> None:
+        """This process has just hashed the table, so the first reader need not."""
+        with contextlib.suppress(FileNotFoundError):
+            self._verified[id] = self._signature(id)
+
+    @contextlib.asynccontextmanager
+    async def reading(self, id: str) -> AsyncIterator[Opened]:
+        with self._using(id) as use:
+            async with use.opening:
+                opened = self._opened.pop(id, None)
+                if opened is None or not self._is_current(id, opened.signature):
+                    opened = await asyncio.to_thread(self._open, id)
+                self._opened[id] = opened
+            if len(self._opened) > _KEPT_OPEN:
+                del self._opened[next(iter(self._opened))]
+            self._tables.touch(id)
+            yield opened
+
+    def forget_removed(self) -> None:
+        """A removed file's space comes back only when its memory map is closed."""
+        for id, known in list(self._verified.items()):
+            if not self._is_current(id, known):
+                self._verified.pop(id, None)
+                self._opened.pop(id, None)
+
+    @contextlib.contextmanager
+    def _using(self, id: str) -> Iterator[_Use]:
+        """One file lock a table, however many streams read it."""
+        if id not in self._uses:
+            lock = contextlib.ExitStack()
+            try:
+                lock.enter_context(locks.shared(self._tables.folder(id)))
+            except FileNotFoundError:
+                raise not_found(id) from None
+            self._uses[id] = _Use(0, lock, asyncio.Lock())
+        use = self._uses[id]
+        use.count += 1
+        try:
+            yield use
+        finally:
+            use.count -= 1
+            if not use.count:
+                self._uses.pop(id).lock.close()
+
+    def _signature(self, id: str) -> tuple[int, ...]:
+        return signature(self._tables.folder(id) / TABLE_FILE)
+
+    def _is_current(self, id: str, known: tuple[int, ...] | None) -> bool:
+        try:
+            return self._signature(id) == known
+        except FileNotFoundError:
+            return False
+
+    def _open(self, id: str) -> Opened:
+        folder = self._tables.folder(id)
+        try:
+            manifest = self._tables.manifest(id)
+            current = self._signature(id)
+            if self._verified.get(id) != current:
+                manifests.verify(folder, manifest)
+            table = Table(folder / TABLE_FILE)
+        except (Damaged, FileNotFoundError) as error:
+            reason = error if isinstance(error, Damaged) else Damaged("a file is missing")
+            self._tables.set_aside(id, reason)
+            raise not_found(id) from None
+        if not self._is_current(id, current):
+            raise not_found(id)
+        self._verified[id] = current
+        return Opened(table, manifest, folder, current)
