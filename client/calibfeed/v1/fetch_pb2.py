@@ -24,15 +24,27 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x63\x61libfeed/v1/fetch.proto\x12\x0c\x63\x61libfeed.v1\"\"\n\x0c\x46\x65tchRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\"\x0f\n\rFetchResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x63\x61libfeed/v1/fetch.proto\x12\x0c\x63\x61libfeed.v1\"\x82\x02\n\x04Plan\x12\x17\n\nbatch_size\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x14\n\x07\x64p_rank\x18\x02 \x01(\x04H\x01\x88\x01\x01\x12\x14\n\x07\x64p_size\x18\x03 \x01(\x04H\x02\x88\x01\x01\x12\x13\n\x06layout\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x11\n\x04tail\x18\x05 \x01(\tH\x04\x88\x01\x01\x12\x12\n\x05order\x18\x06 \x01(\tH\x05\x88\x01\x01\x12\x10\n\x03job\x18\x07 \x01(\tH\x06\x88\x01\x01\x12\x11\n\x04task\x18\x08 \x01(\tH\x07\x88\x01\x01\x42\r\n\x0b_batch_sizeB\n\n\x08_dp_rankB\n\n\x08_dp_sizeB\t\n\x07_layoutB\x07\n\x05_tailB\x08\n\x06_orderB\x06\n\x04_jobB\x07\n\x05_task\";\n\x08Position\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x12\n\nrow_offset\x18\x03 \x01(\x04\"\xd0\x01\n\x0c\x46\x65tchRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12 \n\x04plan\x18\x03 \x01(\x0b\x32\x12.calibfeed.v1.Plan\x12(\n\x08position\x18\x04 \x01(\x0b\x32\x16.calibfeed.v1.Position\x12\x13\n\x0bmax_batches\x18\x05 \x01(\x04\x12\x15\n\rextra_tensors\x18\x06 \x03(\t\x12\x11\n\tjob_token\x18\x07 \x01(\t\x12\x11\n\tsummarize\x18\x08 \x01(\x08\"\x90\x01\n\rFetchResponse\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12%\n\x07tensors\x18\x02 \x03(\x0b\x32\x14.calibfeed.v1.Tensor\x12\x11\n\tcontinues\x18\x03 \x01(\x08\x12\x11\n\tjob_token\x18\x04 \x01(\t\x12$\n\x07summary\x18\x05 \x01(\x0b\x32\x13.calibfeed.v1.Share\"W\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x13\n\x0brow_lengths\x18\x04 \x03(\x04\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\"e\n\x05Share\x12\x0c\n\x04rows\x18\x01 \x01(\x04\x12\x0f\n\x07repeats\x18\x02 \x01(\x04\x12\x0f\n\x07\x62\x61tches\x18\x03 \x01(\x04\x12\x0e\n\x06tokens\x18\x04 \x01(\x04\x12\x0f\n\x07padding\x18\x05 \x01(\x04\x12\x0b\n\x03\x63ut\x18\x06 \x01(\x04\"X\n\x11ListSharesRequest\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12 \n\x04plan\x18\x02 \x01(\x0b\x32\x12.calibfeed.v1.Plan\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\"_\n\x12ListSharesResponse\x12\x12\n\ndataset_id\x18\x01 \x01(\t\x12\x10\n\x08num_rows\x18\x02 \x01(\x04\x12#\n\x06shares\x18\x03 \x03(\x0b\x32\x13.calibfeed.v1.Shareb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'calibfeed.v1.fetch_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FETCHREQUEST']._serialized_start=42
-  _globals['_FETCHREQUEST']._serialized_end=76
-  _globals['_FETCHRESPONSE']._serialized_start=78
-  _globals['_FETCHRESPONSE']._serialized_end=93
+  _globals['_PLAN']._serialized_start=43
+  _globals['_PLAN']._serialized_end=301
+  _globals['_POSITION']._serialized_start=303
+  _globals['_POSITION']._serialized_end=362
+  _globals['_FETCHREQUEST']._serialized_start=365
+  _globals['_FETCHREQUEST']._serialized_end=573
+  _globals['_FETCHRESPONSE']._serialized_start=576
+  _globals['_FETCHRESPONSE']._serialized_end=720
+  _globals['_TENSOR']._serialized_start=722
+  _globals['_TENSOR']._serialized_end=809
+  _globals['_SHARE']._serialized_start=811
+  _globals['_SHARE']._serialized_end=912
+  _globals['_LISTSHARESREQUEST']._serialized_start=914
+  _globals['_LISTSHARESREQUEST']._serialized_end=1002
+  _globals['_LISTSHARESRESPONSE']._serialized_start=1004
+  _globals['_LISTSHARESRESPONSE']._serialized_end=1099
 # @@protoc_insertion_point(module_scope)

@@ -24,15 +24,16 @@ _sym_db = _symbol_database.Default()
 
 from calibfeed.v1 import dataset_pb2 as calibfeed_dot_v1_dot_dataset__pb2
 from calibfeed.v1 import fetch_pb2 as calibfeed_dot_v1_dot_fetch__pb2
+from calibfeed.v1 import job_pb2 as calibfeed_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63\x61libfeed/v1/service.proto\x12\x0c\x63\x61libfeed.v1\x1a\x1a\x63\x61libfeed/v1/dataset.proto\x1a\x18\x63\x61libfeed/v1/fetch.proto2\xed\x05\n\x10\x43\x61libfeedService\x12\x45\n\x06Upload\x12\x1b.calibfeed.v1.UploadRequest\x1a\x1c.calibfeed.v1.UploadResponse(\x01\x12H\n\x07Prepare\x12\x1c.calibfeed.v1.PrepareRequest\x1a\x1d.calibfeed.v1.PrepareResponse0\x01\x12\x42\n\x05\x46\x65tch\x12\x1a.calibfeed.v1.FetchRequest\x1a\x1b.calibfeed.v1.FetchResponse0\x01\x12O\n\nGetDataset\x12\x1f.calibfeed.v1.GetDatasetRequest\x1a .calibfeed.v1.GetDatasetResponse\x12W\n\x0cListDatasets\x12!.calibfeed.v1.ListDatasetsRequest\x1a\".calibfeed.v1.ListDatasetsResponse0\x01\x12X\n\rDeleteDataset\x12\".calibfeed.v1.DeleteDatasetRequest\x1a#.calibfeed.v1.DeleteDatasetResponse\x12O\n\nPinDataset\x12\x1f.calibfeed.v1.PinDatasetRequest\x1a .calibfeed.v1.PinDatasetResponse\x12[\n\x0e\x43ollectGarbage\x12#.calibfeed.v1.CollectGarbageRequest\x1a$.calibfeed.v1.CollectGarbageResponse\x12R\n\x0bListPresets\x12 .calibfeed.v1.ListPresetsRequest\x1a!.calibfeed.v1.ListPresetsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63\x61libfeed/v1/service.proto\x12\x0c\x63\x61libfeed.v1\x1a\x1a\x63\x61libfeed/v1/dataset.proto\x1a\x18\x63\x61libfeed/v1/fetch.proto\x1a\x16\x63\x61libfeed/v1/job.proto2\xd9\x07\n\x10\x43\x61libfeedService\x12\x45\n\x06Upload\x12\x1b.calibfeed.v1.UploadRequest\x1a\x1c.calibfeed.v1.UploadResponse(\x01\x12H\n\x07Prepare\x12\x1c.calibfeed.v1.PrepareRequest\x1a\x1d.calibfeed.v1.PrepareResponse0\x01\x12\x42\n\x05\x46\x65tch\x12\x1a.calibfeed.v1.FetchRequest\x1a\x1b.calibfeed.v1.FetchResponse0\x01\x12O\n\nListShares\x12\x1f.calibfeed.v1.ListSharesRequest\x1a .calibfeed.v1.ListSharesResponse\x12K\n\x08ListJobs\x12\x1d.calibfeed.v1.ListJobsRequest\x1a\x1e.calibfeed.v1.ListJobsResponse0\x01\x12L\n\tDeleteJob\x12\x1e.calibfeed.v1.DeleteJobRequest\x1a\x1f.calibfeed.v1.DeleteJobResponse\x12O\n\nGetDataset\x12\x1f.calibfeed.v1.GetDatasetRequest\x1a .calibfeed.v1.GetDatasetResponse\x12W\n\x0cListDatasets\x12!.calibfeed.v1.ListDatasetsRequest\x1a\".calibfeed.v1.ListDatasetsResponse0\x01\x12X\n\rDeleteDataset\x12\".calibfeed.v1.DeleteDatasetRequest\x1a#.calibfeed.v1.DeleteDatasetResponse\x12O\n\nPinDataset\x12\x1f.calibfeed.v1.PinDatasetRequest\x1a .calibfeed.v1.PinDatasetResponse\x12[\n\x0e\x43ollectGarbage\x12#.calibfeed.v1.CollectGarbageRequest\x1a$.calibfeed.v1.CollectGarbageResponse\x12R\n\x0bListPresets\x12 .calibfeed.v1.ListPresetsRequest\x1a!.calibfeed.v1.ListPresetsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'calibfeed.v1.service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CALIBFEEDSERVICE']._serialized_start=99
-  _globals['_CALIBFEEDSERVICE']._serialized_end=848
+  _globals['_CALIBFEEDSERVICE']._serialized_start=123
+  _globals['_CALIBFEEDSERVICE']._serialized_end=1108
 # @@protoc_insertion_point(module_scope)

@@ -5,6 +5,7 @@ import warnings
 
 from calibfeed.v1 import dataset_pb2 as calibfeed_dot_v1_dot_dataset__pb2
 from calibfeed.v1 import fetch_pb2 as calibfeed_dot_v1_dot_fetch__pb2
+from calibfeed.v1 import job_pb2 as calibfeed_dot_v1_dot_job__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
 GRPC_VERSION = grpc.__version__
@@ -55,6 +56,21 @@ class CalibfeedServiceStub(object):
                 '/calibfeed.v1.CalibfeedService/Fetch',
                 request_serializer=calibfeed_dot_v1_dot_fetch__pb2.FetchRequest.SerializeToString,
                 response_deserializer=calibfeed_dot_v1_dot_fetch__pb2.FetchResponse.FromString,
+                _registered_method=True)
+        self.ListShares = channel.unary_unary(
+                '/calibfeed.v1.CalibfeedService/ListShares',
+                request_serializer=calibfeed_dot_v1_dot_fetch__pb2.ListSharesRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_fetch__pb2.ListSharesResponse.FromString,
+                _registered_method=True)
+        self.ListJobs = channel.unary_stream(
+                '/calibfeed.v1.CalibfeedService/ListJobs',
+                request_serializer=calibfeed_dot_v1_dot_job__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_job__pb2.ListJobsResponse.FromString,
+                _registered_method=True)
+        self.DeleteJob = channel.unary_unary(
+                '/calibfeed.v1.CalibfeedService/DeleteJob',
+                request_serializer=calibfeed_dot_v1_dot_job__pb2.DeleteJobRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_job__pb2.DeleteJobResponse.FromString,
                 _registered_method=True)
         self.GetDataset = channel.unary_unary(
                 '/calibfeed.v1.CalibfeedService/GetDataset',
@@ -113,6 +129,27 @@ class CalibfeedServiceServicer(object):
 
     def Fetch(self, request, context):
         """Streams one share's batches from a position.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListShares(self, request, context):
+        """Tells what each share of a plan would hold.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """Describes every job of the dynamic layout.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteJob(self, request, context):
+        """Forgets a job. Needs the admin token, if the server has one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -177,6 +214,21 @@ def add_CalibfeedServiceServicer_to_server(servicer, server):
                     servicer.Fetch,
                     request_deserializer=calibfeed_dot_v1_dot_fetch__pb2.FetchRequest.FromString,
                     response_serializer=calibfeed_dot_v1_dot_fetch__pb2.FetchResponse.SerializeToString,
+            ),
+            'ListShares': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListShares,
+                    request_deserializer=calibfeed_dot_v1_dot_fetch__pb2.ListSharesRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_fetch__pb2.ListSharesResponse.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=calibfeed_dot_v1_dot_job__pb2.ListJobsRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_job__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'DeleteJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJob,
+                    request_deserializer=calibfeed_dot_v1_dot_job__pb2.DeleteJobRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_job__pb2.DeleteJobResponse.SerializeToString,
             ),
             'GetDataset': grpc.unary_unary_rpc_method_handler(
                     servicer.GetDataset,
@@ -296,6 +348,87 @@ class CalibfeedService(object):
             '/calibfeed.v1.CalibfeedService/Fetch',
             calibfeed_dot_v1_dot_fetch__pb2.FetchRequest.SerializeToString,
             calibfeed_dot_v1_dot_fetch__pb2.FetchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListShares(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/ListShares',
+            calibfeed_dot_v1_dot_fetch__pb2.ListSharesRequest.SerializeToString,
+            calibfeed_dot_v1_dot_fetch__pb2.ListSharesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/ListJobs',
+            calibfeed_dot_v1_dot_job__pb2.ListJobsRequest.SerializeToString,
+            calibfeed_dot_v1_dot_job__pb2.ListJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/DeleteJob',
+            calibfeed_dot_v1_dot_job__pb2.DeleteJobRequest.SerializeToString,
+            calibfeed_dot_v1_dot_job__pb2.DeleteJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,1 @@
+"""From a prepared table to the batches of one rank."""

@@ -1,0 +1,89 @@
+"""`verify`: do all ranks read one table by one plan?"""
+
+from typing import Any
+
+from calibfeed.errors import InvalidRequest
+from calibfeed.loading.feed import Feed
+from calibfeed.loading.options import LoaderOptions
+from calibfeed.loading.ranks import find_rank, process_group
+from calibfeed.wire.plan import Position
+
+View = dict[str, Any]
+
+_PLAN = ("dp_size", "batch_size", "layout", "tail", "order", "collate", "padding_side")
+_MOST_SHOWN = 8
+
+
+def view(feed: Feed, options: LoaderOptions, start: Position) -> View:
+    """One rank's side, as plain values."""
+    names = (*_PLAN, "job", "task") if options.dynamic else _PLAN
+    plan = {name: getattr(options, name) for name in names}
+    plan["padding_side"] = options.padding_side or feed.manifest["model"]["padding_side"]
+    return {
+        "table": f"{feed.id} (digest {feed.digest[:12]})",
+        "plan": {**plan, "epoch": start.epoch},
+        "start": f"row_offset={start.row_offset}, step={start.step}",
+        "dp_rank": options.dp_rank,
+        "unsplit": options.unsplit,
+    }
+
+
+def verify(own: View) -> None:
+    distributed = process_group()
+    if distributed is None:
+        if (size := find_rank()[1]) > 1:
+            raise InvalidRequest(
+                f"verify() cannot reach the other ranks of {size}. Call "
+                "torch.distributed.init_process_group() first."
+            )
+        return
+    views: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(views, own)
+    if problems := disagreements(views):
+        raise InvalidRequest(" ".join(["The ranks disagree.", *problems]))
+
+
+def disagreements(views: list[View]) -> list[str]:
+    """The same sentences on every rank."""
+    if all(view["unsplit"] for view in views) and len({view["table"] for view in views}) > 1:
+        return []  # Each rank brought its own data, and said so.
+    problems = []
+    if sides := _sides({rank: view["table"] for rank, view in enumerate(views)}):
+        problems.append(
+            f"The data set is {sides}. Pass the same recipe on every rank, and calibfeed splits "
+            "it. If each rank passes its own slice, the data is split twice: pass dp_size=1."
+        )
+    for name in dict.fromkeys(name for view in views for name in view["plan"]):
+        if sides := _sides({rank: view["plan"].get(name) for rank, view in enumerate(views)}):
+            problems.append(f"{name} is {sides}; it must be the same on all.")
+    return problems or _group_problems(views)
+
+
+def _group_problems(views: list[View]) -> list[str]:
+    starts: dict[int, dict[int, str]] = {}
+    for rank, view in enumerate(views):
+        starts.setdefault(view["dp_rank"], {})[rank] = view["start"]
+    problems = [
+        f"Ranks of dp_rank={dp_rank} start at {sides}. Load the same state on each."
+        for dp_rank, group in starts.items()
+        if (sides := _sides(group))
+    ]
+    # With more shares than ranks, other launches must be reading the rest.
+    dp_size = views[0]["plan"]["dp_size"]
+    if dp_size <= len(views) and (unread := [r for r in range(dp_size) if r not in starts]):
+        problems.append(f"No rank has dp_rank {_listed(unread)}, of dp_size={dp_size}.")
+    return problems
+
+
+def _sides(values: dict[int, Any]) -> str:
+    """Who holds which value; empty if all hold the same."""
+    holders: dict[Any, list[int]] = {}
+    for rank, value in values.items():
+        holders.setdefault(value, []).append(rank)
+    sides = [f"{value} on rank {_listed(ranks)}" for value, ranks in holders.items()]
+    return _listed(sides, " and ") if len(sides) > 1 else ""
+
+
+def _listed(items: list[Any], separator: str = ", ") -> str:
+    more = f" and {len(items) - _MOST_SHOWN} more" if len(items) > _MOST_SHOWN else ""
+    return separator.join(map(str, items[:_MOST_SHOWN])) + more

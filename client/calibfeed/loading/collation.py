@@ -1,0 +1,148 @@
+"""Blocks of unpadded rows become batches. Every array that leaves here owns its memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calibfeed.errors import InvalidRequest
+from calibfeed.loading.options import LoaderOptions
+from calibfeed.wire.blocks import Block, Summary, Tensor
+
+Arrays = dict[str, NDArray[Any]]
+
+IGNORED_LABEL = -100
+
+# The tensor that the server must send for each extra column.
+_MADE_FROM = {
+    "labels": "is_repeat",
+    "position_ids": "segments",
+    "row_id": "row_id",
+    "is_repeat": "is_repeat",
+}
+
+
+@dataclass(slots=True)
+class _Frame:
+    """Where the tokens of one batch go."""
+
+    shape: tuple[int, int]
+    filled: NDArray[np.bool_] | None = None  # The cells that are not padding.
+    kept: NDArray[np.bool_] | None = None  # The tokens that are not cut.
+
+    def hold(self, values: NDArray[Any], padding: int) -> NDArray[np.int64]:
+        if self.filled is None:
+            kept = values if self.kept is None else values[self.kept]
+            return kept.reshape(self.shape).astype(np.int64)
+        padded = np.full(self.shape, padding, np.int64)
+        padded[self.filled] = values
+        return padded
+
+    def mask(self) -> NDArray[np.int64]:
+        if self.filled is not None:
+            return self.filled.astype(np.int64)
+        ones = np.empty(self.shape, np.int64)
+        ones.fill(1)
+        return ones
+
+
+class Collator:
+    def __init__(self, options: LoaderOptions, model: dict[str, Any]) -> None:
+        self._batch_size = options.batch_size
+        self._collate = options.collate
+        self._left = (options.padding_side or model["padding_side"]) == "left"
+        self._pad_token: int = model["pad_token_id"]
+        self._token_types = "token_type_ids" in model["model_input_names"]
+        self._columns = set(options.extra_columns)
+        if options.collate == "flatten":
+            self._columns.add("position_ids")
+        self.extra_tensors = sorted({_MADE_FROM[name] for name in self._columns})
+        self.may_warn = options.batch_size > 1 and options.collate != "flatten"
+
+    def warning(self, share: Summary) -> str | None:
+        """What the caller should know about collating this share, if anything."""
+        remedy = (
+            "To avoid it, use batch_size=1 or collate='flatten', or prepare rows of one length "
+            "with fit='pack' or fit='full'; order='longest_first' lessens it."
+        )
+        if self._collate == "pad" and share.padding:
+            part = share.padding / (share.tokens + share.padding)
+            return (
+                f"Padding is {part:.1%} of the tokens in these batches, and some quantizers "
+                f"calibrate on it despite the attention mask. {remedy}"
+            )
+        if self._collate == "truncate" and share.cut:
+            part = share.cut / share.tokens
+            return f"Cutting batches to their shortest row loses {part:.1%} of the tokens. {remedy}"
+        return None
+
+    def batches(self, block: Block) -> Iterator[Arrays]:
+        if unknown := block.tensors.keys() - {"input_ids", "loss_mask", *self.extra_tensors}:
+            raise InvalidRequest(
+                f"This data set has tensors that this client cannot collate: {sorted(unknown)}. "
+                "Upgrade calibfeed to the server's version."
+            )
+        tensors = block.tensors
+        lengths = tensors["input_ids"].row_lengths.tolist()
+        positions = _positions(tensors["segments"]) if "segments" in tensors else None
+        end = 0
+        for first in range(0, block.rows, self._batch_size):
+            rows = slice(first, first + self._batch_size)
+            start, end = end, end + sum(lengths[rows])
+            yield self._batch(tensors, positions, lengths[rows], rows, slice(start, end))
+
+    def _batch(
+        self,
+        tensors: dict[str, Tensor],
+        positions: NDArray[np.int64] | None,
+        lengths: list[int],
+        rows: slice,
+        tokens: slice,
+    ) -> Arrays:
+        frame = self._frame(lengths)
+        ids = tensors["input_ids"].values[tokens]
+        batch: Arrays = {"input_ids": frame.hold(ids, self._pad_token)}
+        # transformers finds the borders of flattened rows in position_ids only if there is no mask.
+        if self._collate != "flatten":
+            batch["attention_mask"] = frame.mask()
+        if self._token_types:
+            batch["token_type_ids"] = np.zeros(frame.shape, np.int64)
+        if "loss_mask" in tensors:
+            batch["loss_mask"] = frame.hold(tensors["loss_mask"].values[tokens], 0)
+        if positions is not None:
+            batch["position_ids"] = frame.hold(positions[tokens], 0)
+        if "labels" in self._columns:
+            counted = np.repeat(~tensors["is_repeat"].values[rows], lengths)
+            if "loss_mask" in tensors:
+                counted &= tensors["loss_mask"].values[tokens] != 0
+            labels = np.where(counted, ids.astype(np.int64), IGNORED_LABEL)
+            batch["labels"] = frame.hold(labels, IGNORED_LABEL)
+        for name in ("row_id", "is_repeat"):
+            if name in self._columns:
+                batch[name] = tensors[name].values[rows].copy()
+        return batch
+
+    def _frame(self, lengths: list[int]) -> _Frame:
+        if self._collate == "flatten":
+            return _Frame((1, sum(lengths)))
+        shortest, longest = min(lengths), max(lengths)
+        if shortest == longest:
+            return _Frame((len(lengths), longest))
+        if self._collate == "truncate":
+            return _Frame((len(lengths), shortest), kept=_counting(np.array(lengths)) < shortest)
+        filled = np.zeros((len(lengths), longest), np.bool_)
+        for cells, length in zip(filled[:, ::-1] if self._left else filled, lengths, strict=True):
+            cells[:length] = True
+        return _Frame((len(lengths), longest), filled=filled)
+
+
+def _positions(segments: Tensor) -> NDArray[np.int64]:
+    return _counting(segments.values.astype(np.int64))
+
+
+def _counting(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """0, 1, 2 and so on, starting again after each length."""
+    starts = np.repeat(np.cumsum(lengths) - lengths, lengths)
+    return np.arange(len(starts), dtype=np.int64) - starts

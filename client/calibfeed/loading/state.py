@@ -1,0 +1,77 @@
+"""A loader's position as a plain dict, and back."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from calibfeed.checks import option_names
+from calibfeed.errors import InvalidRequest
+from calibfeed.loading.feed import Feed
+from calibfeed.wire.plan import Plan, Position
+
+FORMAT_VERSION = 1
+
+
+def encode_state(feed: Feed, plan: Plan, position: Position, job_token: str) -> dict[str, Any]:
+    if plan.elastic:
+        taken = position.row_offset + position.step * plan.batch_size * plan.dp_size
+        position = Position(epoch=position.epoch, row_offset=min(taken, feed.num_rows))
+    return {
+        "format_version": FORMAT_VERSION,
+        **_terms(feed, plan),
+        **asdict(position),
+        "job_token": job_token,
+    }
+
+
+def decode_state(state: Any, feed: Feed, plan: Plan) -> tuple[Position, str]:
+    """The position and the job's token, if the state is of this table and plan."""
+    _check_format(state)
+    differences = [
+        f"{name} is {state.get(name)!r:.100} in the state and {value!r} in this loader"
+        for name, value in _terms(feed, plan).items()
+        if name in state and state[name] != value
+    ]
+    if differences:
+        raise InvalidRequest(
+            f"The state is from another data set or plan: {'; '.join(differences)}. Make the "
+            "loader as it was when the state was saved. Only layout='strided', without "
+            "order='longest_first', resumes at another dp_size or batch size."
+        )
+    if missing := encode_state(feed, plan, Position(), "").keys() - state.keys():
+        raise _not_a_state(f"it lacks {', '.join(sorted(missing))}")
+    if not isinstance(token := state["job_token"], str) or not token.isascii():
+        raise _not_a_state(f"its job_token is {token!r:.100}")
+    position = Position(**{name: state[name] for name in option_names(Position)})
+    plan.check_table(feed.num_rows, position.row_offset)
+    return position, token
+
+
+def _terms(feed: Feed, plan: Plan) -> dict[str, Any]:
+    """All that decides what a position means.
+
+    A static step means the same on every rank, so a state that rank 0 saved serves them all.
+    """
+    names = ["layout", "order"]
+    if not plan.elastic:
+        names += ["dp_size", "batch_size", "tail"]
+    if plan.dynamic:
+        names += ["job", "task", "dp_rank"]
+    return {"dataset": feed.id, "digest": feed.digest} | {n: getattr(plan, n) for n in names}
+
+
+def _check_format(state: Any) -> None:
+    if not isinstance(state, Mapping):
+        raise _not_a_state(f"it is a {type(state).__name__}")
+    version = state.get("format_version")
+    if type(version) is not int or version < 1:
+        raise _not_a_state(f"its format_version is {version!r:.100}")
+    if version > FORMAT_VERSION:
+        raise InvalidRequest(
+            f"The state has format version {version}, and this client reads up to "
+            f"{FORMAT_VERSION}. Upgrade calibfeed."
+        )
+
+
+def _not_a_state(reason: str) -> InvalidRequest:
+    return InvalidRequest(f"This is not a loader's state: {reason}. Pass what state_dict() gave.")

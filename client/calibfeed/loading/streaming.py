@@ -1,0 +1,129 @@
+"""The blocks of a pass from the blocking stub: resumed when a stream breaks, and read ahead."""
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Generator
+from typing import Any
+
+import grpc
+
+from calibfeed.errors import InvalidRequest
+from calibfeed.loading.options import LoaderOptions
+from calibfeed.loading.transfer import Transfer
+from calibfeed.wire.blocks import Block
+
+# Blocks, not batches, so that the default bounds memory whatever the length of the rows.
+_BLOCKS_AHEAD = 4
+
+
+def stream_blocks(transfer: Transfer, options: LoaderOptions) -> Generator[Block, None, None]:
+    """Closing the generator, or dropping it, ends the call and the thread."""
+    process = os.getpid()
+    calls = _Calls(transfer)
+    # A dynamic layout reads ahead by claiming; a thread would claim for a group that has stalled.
+    direct = options.dynamic or options.prefetch == 0
+    source = calls if direct else _ReadAhead(calls, options)
+    blocks = source.blocks()
+    try:
+        for block in blocks:
+            yield block
+            if os.getpid() != process:
+                raise InvalidRequest(
+                    "This iterator was started before a fork and cannot go on in the child. "
+                    "Start processes with 'spawn', and call iter(loader) in each."
+                )
+    finally:
+        if os.getpid() == process:
+            source.stop()
+            blocks.close()
+
+
+class _Calls:
+    """One Fetch after another. `stop` may come from any thread."""
+
+    def __init__(self, transfer: Transfer) -> None:
+        self._transfer = transfer
+        self._stopped = threading.Event()
+        self._call: Any = None
+
+    def blocks(self) -> Generator[Block, None, None]:
+        transfer = self._transfer
+        while not (transfer.done or self._stopped.is_set()):
+            try:
+                yield from self._fetch()
+            except grpc.RpcError as error:
+                if self._stopped.is_set():
+                    return
+                if (seconds := transfer.failed(error)) is None:
+                    transfer.feed.restore()
+                else:
+                    self._stopped.wait(seconds)
+
+    def _fetch(self) -> Generator[Block, None, None]:
+        transfer, connection = self._transfer, self._transfer.feed.connection
+        with connection.stub() as stub:
+            self._call = stub.Fetch(transfer.request(), metadata=connection.metadata)
+            if self._stopped.is_set():  # `stop` came too early to see this call.
+                self._call.cancel()
+            for message in self._call:
+                if block := transfer.receive(message):
+                    yield block
+        transfer.ended()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._call is not None:
+            self._call.cancel()
+
+
+class _ReadAhead:
+    """A thread that receives blocks while the caller computes."""
+
+    def __init__(self, calls: _Calls, options: LoaderOptions) -> None:
+        self._calls = calls
+        self._most_rows = options.prefetch and options.prefetch * options.batch_size
+        self._changed = threading.Condition()
+        self._ready: collections.deque[Block] = collections.deque()
+        self._error: BaseException | None = None
+        self._ended = False
+
+    def blocks(self) -> Generator[Block, None, None]:
+        threading.Thread(target=self._run, name="calibfeed-read-ahead", daemon=True).start()
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._ready or self._ended)
+                if not self._ready:
+                    break
+                block = self._ready.popleft()
+                self._changed.notify()
+            yield block
+        if self._error is not None:
+            raise self._error
+
+    def stop(self) -> None:
+        self._calls.stop()
+        self._end()
+
+    def _run(self) -> None:
+        try:
+            with contextlib.closing(self._calls.blocks()) as blocks:
+                for block in blocks:
+                    with self._changed:
+                        self._ready.append(block)
+                        self._changed.notify()
+                        self._changed.wait_for(lambda: self._ended or self._has_room())
+        except BaseException as error:
+            self._error = error
+        self._end()
+
+    def _has_room(self) -> bool:
+        if self._most_rows is None:
+            return len(self._ready) < _BLOCKS_AHEAD
+        return sum(block.rows for block in self._ready) < self._most_rows
+
+    def _end(self) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()

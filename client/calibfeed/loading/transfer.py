@@ -1,0 +1,106 @@
+"""What to ask the server next, and what its answers mean. The I/O is elsewhere."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+import grpc
+
+from calibfeed.errors import CalibfeedError, NotFound
+from calibfeed.loading.feed import Feed
+from calibfeed.loading.options import LoaderOptions
+from calibfeed.v1 import fetch_pb2
+from calibfeed.wire.batches import decode_block, encode_plan
+from calibfeed.wire.blocks import Block, Summary
+from calibfeed.wire.plan import MOST_CLAIMS, Position
+
+# A table can be evicted again between its rebuild and the next Fetch, but not for ever.
+_MOST_RESTORES = 3
+
+# One batch beyond the one asked for halves the round trips and hardly unbalances the groups.
+_DYNAMIC_PREFETCH = 1
+
+
+class Transfer:
+    """One pass over a share, across as many Fetch calls as it takes."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        options: LoaderOptions,
+        start: Position,
+        *,
+        extra_tensors: list[str],
+        summarize: bool,
+        job_token: str,
+        on_job_token: Callable[[str], None],
+    ) -> None:
+        self.feed = feed
+        self.summary: Summary | None = None
+        self.done = False
+        self._options = options
+        self._on_job_token = on_job_token
+        self._retrier = feed.connection.retrier()
+        self._restores = 0
+        self._pieces: list[fetch_pb2.FetchResponse] = []
+        self._step = start.step
+        self._request = fetch_pb2.FetchRequest(
+            dataset_id=feed.id,
+            digest=feed.digest,
+            plan=encode_plan(options),
+            position=fetch_pb2.Position(**asdict(start)),
+            extra_tensors=extra_tensors,
+            job_token=job_token,
+            summarize=summarize,
+        )
+        if options.dynamic:
+            ahead = _DYNAMIC_PREFETCH if options.prefetch is None else options.prefetch
+            self._request.max_batches = min(1 + ahead, MOST_CLAIMS)
+
+    def request(self) -> fetch_pb2.FetchRequest:
+        """Asks for what follows the last whole block."""
+        self._pieces = []
+        self._request.position.step = self._step
+        return self._request
+
+    def receive(self, message: fetch_pb2.FetchResponse) -> Block | None:
+        """The block that this message completes, if any."""
+        if message.job_token:
+            self._request.job_token = message.job_token
+            self._on_job_token(message.job_token)
+        if message.HasField("summary"):
+            self._request.summarize = False
+            self.summary = Summary(
+                **{name: getattr(message.summary, name) for name in Summary.__annotations__}
+            )
+        if message.tensors:
+            self._pieces.append(message)
+        if message.continues or not self._pieces:
+            return None
+        block, self._pieces = decode_block(self._pieces), []
+        self._step += self._options.batches(block.rows)
+        self._restores = 0
+        self._retrier.succeeded()
+        return block
+
+    def ended(self) -> None:
+        """The call has ended without an error."""
+        if self._options.dynamic:
+            self.done = self._step - self._request.position.step < self._request.max_batches
+            return
+        rows = self._options.share_rows(self.feed.num_rows - self._request.position.row_offset)
+        if self._step < (expected := self._options.batches(rows)):
+            raise CalibfeedError(
+                f"The server ended the share after {self._step} of its {expected} batches. "
+                "Check that client and server are of one version."
+            )
+        self.done = True
+
+    def failed(self, error: grpc.RpcError) -> float | None:
+        """Seconds to wait before asking again; None if the table should be restored first."""
+        try:
+            return self._retrier.failed(error)
+        except NotFound:
+            self._restores += 1
+            if self._restores > _MOST_RESTORES:
+                raise
+            return None

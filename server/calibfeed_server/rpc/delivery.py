@@ -1,0 +1,208 @@
+"""Fetch, and the calls that show plans and dynamic jobs."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
+
+from calibfeed.errors import InvalidRequest
+from calibfeed.v1 import fetch_pb2, job_pb2
+from calibfeed.wire.batches import decode_fields, encode_block
+from calibfeed.wire.plan import MOST_CLAIMS, Plan, Position, label
+from calibfeed.wire.recipes import refuse_unknown_fields
+from calibfeed_server import logs, metrics
+from calibfeed_server.rpc.auth import admin_only
+from calibfeed_server.serving import shares
+from calibfeed_server.serving.gathering import check_extra_tensor, gather
+from calibfeed_server.serving.ledger import Ask, Grant, Job, Ledger, Terms
+from calibfeed_server.serving.orders import Orders
+from calibfeed_server.serving.shares import Indexes, Share
+from calibfeed_server.serving.sqlite_ledger import LEDGER_FILE, SqliteLedger
+from calibfeed_server.settings import Settings
+from calibfeed_server.store.cache import Cache
+from calibfeed_server.store.manifest import table_digest
+from calibfeed_server.store.readers import Opened
+
+T = TypeVar("T")
+
+# Arithmetic on more rows than this would hold up other streams for longer than a thread takes.
+_MOST_INLINE_ROWS = 16384
+
+
+class DeliveryRpcs:
+    def __init__(self, settings: Settings, cache: Cache) -> None:
+        self._settings = settings
+        self._cache = cache
+        self._orders = Orders()
+        self._ledger: Ledger = SqliteLedger(cache.root / LEDGER_FILE, settings)
+        self._streams = 0
+
+    async def close(self) -> None:
+        await self._ledger.close()
+
+    async def Fetch(self, request: fetch_pb2.FetchRequest, context: Any) -> AsyncIterator[bytes]:
+        plan, position = self._check_fetch(request)
+        with self._stream():
+            async with self._cache.reading(request.dataset_id, request.digest) as opened:
+                plan.check_table(opened.table.num_rows, position.row_offset)
+                _log_fetch(opened, plan, position, context)
+                share, opening = await self._choose(request, opened, plan, position)
+                if opening.ByteSize():
+                    yield opening.SerializeToString()
+                vocab_size = opened.manifest["model"]["vocab_size"]
+                extras = set(request.extra_tensors)
+                for block in gather(opened.table, share, plan.batch_size, extras, vocab_size):
+                    for message in encode_block(block):
+                        metrics.SENT_BYTES.inc(len(message))
+                        yield message
+
+    async def ListShares(
+        self, request: fetch_pb2.ListSharesRequest, context: Any
+    ) -> fetch_pb2.ListSharesResponse:
+        refuse_unknown_fields(request)
+        if request.plan.layout == "dynamic":
+            raise InvalidRequest("A dynamic layout has no shares in advance. Name a static one.")
+        plan, position = self._check_plan(request.plan), Position(epoch=request.epoch)
+        self._settings.enforce("max_streams", plan.dp_size, f"dp_size={plan.dp_size}")
+        async with self._cache.reading(request.dataset_id) as opened:
+            plan.check_table(opened.table.num_rows)
+            order = await self._order(opened, plan, position)
+        lengths = opened.table.input_ids.lengths
+
+        def describe(dp_rank: int) -> fetch_pb2.Share:
+            share = shares.static_share(order, lengths, replace(plan, dp_rank=dp_rank))
+            return _summary(share, lengths, plan)
+
+        described = await asyncio.to_thread(list, map(describe, range(plan.dp_size)))
+        return fetch_pb2.ListSharesResponse(
+            dataset_id=opened.manifest["id"], num_rows=len(order), shares=described
+        )
+
+    async def ListJobs(
+        self, request: job_pb2.ListJobsRequest, context: Any
+    ) -> AsyncIterator[job_pb2.ListJobsResponse]:
+        for job in await self._ledger.jobs():
+            yield job_pb2.ListJobsResponse(job=_encode_job(job))
+
+    @admin_only
+    async def DeleteJob(
+        self, request: job_pb2.DeleteJobRequest, context: Any
+    ) -> job_pb2.DeleteJobResponse:
+        await self._ledger.remove(label("The job's name", request.name))
+        logs.event("job_removed", job=request.name, caller=context.peer())
+        return job_pb2.DeleteJobResponse()
+
+    def _check_plan(self, message: fetch_pb2.Plan) -> Plan:
+        plan = decode_fields(message, Plan)
+        plan.check_server(embedded=self._settings.embedded)
+        self._settings.enforce("max_batch_size", plan.batch_size, f"batch_size={plan.batch_size}")
+        return plan
+
+    def _check_fetch(self, request: fetch_pb2.FetchRequest) -> tuple[Plan, Position]:
+        refuse_unknown_fields(request)
+        plan = self._check_plan(request.plan)
+        for name in request.extra_tensors:
+            check_extra_tensor("each of extra_tensors", name)
+        if plan.dynamic and not 1 <= request.max_batches <= MOST_CLAIMS:
+            raise InvalidRequest(
+                f"A dynamic layout claims max_batches at once, so it must be from 1 to "
+                f"{MOST_CLAIMS}, not {request.max_batches}."
+            )
+        return plan, decode_fields(request.position, Position)
+
+    @contextlib.contextmanager
+    def _stream(self) -> Iterator[None]:
+        self._settings.enforce("max_streams", self._streams + 1, "The number of open streams")
+        self._streams += 1
+        try:
+            with metrics.STREAMS.track_inprogress():
+                yield
+        finally:
+            self._streams -= 1
+
+    async def _order(self, opened: Opened, plan: Plan, position: Position) -> Indexes:
+        lengths, seed = opened.table.input_ids.lengths, opened.manifest["recipe"]["seed"]
+        digest = table_digest(opened.manifest)
+        return await self._orders.get(digest, lengths, plan, seed, position.epoch)
+
+    async def _choose(
+        self, request: fetch_pb2.FetchRequest, opened: Opened, plan: Plan, position: Position
+    ) -> tuple[Share, fetch_pb2.FetchResponse]:
+        """The rows to send, and what to say before them."""
+        order = await self._order(opened, plan, position)
+        lengths, size = opened.table.input_ids.lengths, plan.batch_size
+        opening = fetch_pb2.FetchResponse()
+        if plan.dynamic:
+            grant = await self._claim(request, opened, plan, position)
+            opening.job_token = "" if request.job_token else grant.token
+            whole, share = Share(order), shares.claimed_share(order, size, grant.batches)
+        else:
+            whole = await _computed(
+                len(order) // plan.dp_size,
+                lambda: shares.static_share(order, lengths, plan, position.row_offset),
+            )
+            stop = (position.step + request.max_batches) * size if request.max_batches else None
+            share = whole.part(position.step * size, stop)
+        if request.summarize:
+            summary = await _computed(len(whole.rows), lambda: _summary(whole, lengths, plan))
+            opening.summary.CopyFrom(summary)
+        return share, opening
+
+    async def _claim(
+        self, request: fetch_pb2.FetchRequest, opened: Opened, plan: Plan, position: Position
+    ) -> Grant:
+        assert plan.job is not None
+        terms = Terms(
+            dataset_id=opened.manifest["id"],
+            digest=table_digest(opened.manifest),
+            dp_size=plan.dp_size,
+            batch_size=plan.batch_size,
+            order=plan.order,
+            batches=plan.batches(opened.table.num_rows),
+        )
+        ask = Ask(
+            job=plan.job,
+            task=plan.task,
+            epoch=position.epoch,
+            dp_rank=plan.dp_rank,
+            step=position.step,
+            count=request.max_batches,
+            terms=terms,
+            token=request.job_token,
+        )
+        grant = await self._ledger.claim(ask)
+        metrics.CLAIMS.inc(grant.new)
+        return grant
+
+
+async def _computed(rows: int, work: Callable[[], T]) -> T:
+    return work() if rows <= _MOST_INLINE_ROWS else await asyncio.to_thread(work)
+
+
+def _summary(share: Share, lengths: Indexes, plan: Plan) -> fetch_pb2.Share:
+    return fetch_pb2.Share(**asdict(shares.summarize(share, lengths, plan.batch_size)))
+
+
+def _log_fetch(opened: Opened, plan: Plan, position: Position, context: Any) -> None:
+    # A dynamic pass calls again for every few batches.
+    level = logging.DEBUG if plan.dynamic and position.step else logging.INFO
+    fields = {"dataset": opened.manifest["id"], **vars(plan), **vars(position)}
+    logs.event("fetch", level=level, **fields, caller=context.peer())
+
+
+def _encode_job(job: Job) -> job_pb2.Job:
+    passes = [
+        job_pb2.JobPass(
+            task=each.task,
+            epoch=each.epoch,
+            dataset_id=each.terms.dataset_id,
+            dp_size=each.terms.dp_size,
+            batch_size=each.terms.batch_size,
+            batches=each.terms.batches,
+            claimed=each.claimed,
+        )
+        for each in job.passes
+    ]
+    return job_pb2.Job(name=job.name, last_used=job.last_used, expires=job.expires, passes=passes)

@@ -1,0 +1,80 @@
+"""A share's rows, taken from the table's memory map one message's worth at a time."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from calibfeed.checks import one_of
+from calibfeed.wire.blocks import MESSAGE_BYTES, Block, Tensor
+from calibfeed_server.serving.shares import Indexes, Share
+from calibfeed_server.store.table import Ragged, Table
+
+check_extra_tensor = one_of("row_id", "is_repeat", "segments")
+
+# The first batch should not wait for the copying of many others.
+_FIRST_MESSAGE_BYTES = 16 * 1024
+
+# Bounds the arithmetic for one message, and its row lengths, when rows are very short.
+_MOST_ROWS = 4096
+
+# A row's id, its mark and a segment.
+_ROW_BYTES = 16
+
+
+def gather(
+    table: Table, share: Share, batch_size: int, extras: Collection[str], vocab_size: int
+) -> Iterator[Block]:
+    """Each block is whole batches, or else rows of a batch that is too large for one message."""
+    id_type = np.dtype(np.uint16 if vocab_size <= 2**16 else np.int32)
+    token_bytes = id_type.itemsize + (table.loss_mask is not None)
+    start, room = 0, _FIRST_MESSAGE_BYTES
+    while start < len(share.rows):
+        lengths = table.input_ids.lengths[share.rows[start : start + _MOST_ROWS]]
+        ends = np.cumsum(lengths * token_bytes + _ROW_BYTES)
+        stop = _whole_batches(start, ends, room, batch_size, len(share.rows))
+        if stop <= start:
+            batch_end = min(start - start % batch_size + batch_size, len(share.rows))
+            stop = min(start + max(1, int(ends.searchsorted(MESSAGE_BYTES, "right"))), batch_end)
+        continues = stop % batch_size != 0 and stop < len(share.rows)
+        yield Block(
+            stop - start, _tensors(table, share.part(start, stop), extras, id_type), continues
+        )
+        start, room = stop, MESSAGE_BYTES
+
+
+def _whole_batches(start: int, ends: Indexes, room: int, batch_size: int, total: int) -> int:
+    """The last end of a batch that fits."""
+    stop = start + int(ends.searchsorted(room, "right"))
+    return stop if stop == total else stop - stop % batch_size
+
+
+def _tensors(
+    table: Table, share: Share, extras: Collection[str], id_type: np.dtype[Any]
+) -> dict[str, Tensor]:
+    rows = share.rows
+    tensors = {"input_ids": _take(table.input_ids, rows, id_type)}
+    if table.loss_mask is not None:
+        tensors["loss_mask"] = _take(table.loss_mask, rows, table.loss_mask.values.dtype)
+    if "segments" in extras:
+        tensors["segments"] = _take(table.segments, rows, table.segments.values.dtype)
+    if "row_id" in extras:
+        tensors["row_id"] = Tensor.of_scalars(rows)
+    if "is_repeat" in extras:
+        tensors["is_repeat"] = Tensor.of_scalars(np.arange(len(rows)) >= len(rows) - share.repeats)
+    return tensors
+
+
+def _take(column: Ragged, rows: Indexes, dtype: np.dtype[Any]) -> Tensor:
+    """Neighbours in the file are one slice, and a lone slice of the right type is not copied."""
+    starts, lengths = column.starts[rows], column.lengths[rows]
+    ends = starts + lengths
+    breaks = np.flatnonzero(starts[1:] != ends[:-1])
+    if not len(breaks):
+        values = column.values[starts[0] : ends[-1]].astype(dtype, copy=False)
+    else:
+        runs = zip([starts[0], *starts[breaks + 1]], [*ends[breaks], ends[-1]], strict=True)
+        values = np.concatenate(
+            [column.values[start:end] for start, end in runs], dtype=dtype, casting="unsafe"
+        )
+    return Tensor(values, (-1,), lengths)

@@ -1,0 +1,103 @@
+"""Which rows each share holds: arithmetic on the rows' lengths, with no I/O and no state."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calibfeed.wire.blocks import Summary
+from calibfeed.wire.plan import Plan
+from calibfeed_server.permutation import derive, permutation
+
+Indexes = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Share:
+    rows: Indexes  # In the order of delivery.
+    repeats: int = 0  # So many at the end are there only to fill batches.
+
+    def part(self, start: int, stop: int | None) -> "Share":
+        rows = self.rows[start:stop]
+        originals = max(0, len(self.rows) - self.repeats - start)
+        return Share(rows, max(0, len(rows) - originals))
+
+
+def arrange(lengths: Indexes, plan: Plan, seed: int, epoch: int) -> Indexes:
+    """The order that all shares are cut from. This is the costly part, and ignores dp_rank."""
+    count = len(lengths)
+    if plan.order == "shuffled":
+        order = permutation(count, derive(seed, "epoch", epoch))
+    else:
+        order = np.arange(count, dtype=np.int64)
+    if plan.layout == "balanced":
+        # Rows are dropped before the balancing, which dropping would otherwise undo.
+        kept = plan.share_rows(count) * plan.dp_size if plan.tail == "drop" else count
+        order[:kept] = order[_balance(lengths[order[:kept]], plan.dp_size)]
+    elif plan.dynamic and plan.order == "longest_first":
+        order = _longest_first(order, lengths)
+    return order
+
+
+def static_share(order: Indexes, lengths: Indexes, plan: Plan, row_offset: int = 0) -> Share:
+    count, rank, size = len(order), plan.dp_rank, plan.dp_size
+    wanted = plan.share_rows(count - row_offset)
+    if plan.layout == "contiguous":
+        rows = order[count * rank // size : count * (rank + 1) // size][:wanted]
+    else:
+        rows = order[row_offset + rank :: size][:wanted]
+    if plan.order == "longest_first":
+        rows = _longest_first(rows, lengths)
+    if len(rows) == wanted:
+        return Share(rows)
+    # The stride runs on past the end and wraps, so a resumed pass repeats the same rows.
+    places = row_offset + rank + size * np.arange(len(rows), wanted)
+    return Share(np.concatenate([rows, order[places % count]]), wanted - len(rows))
+
+
+def claimed_share(order: Indexes, batch_size: int, batches: list[int]) -> Share:
+    """Claims rise, so the table's one short batch can only come last."""
+    parts = [order[batch * batch_size : (batch + 1) * batch_size] for batch in batches]
+    return Share(np.concatenate([order[:0], *parts]))
+
+
+def summarize(share: Share, lengths: Indexes, batch_size: int) -> Summary:
+    own = lengths[share.rows]
+    starts = np.arange(0, len(own), batch_size)
+    sizes = np.diff(starts, append=len(own))
+    tokens = int(own.sum())
+    return Summary(
+        rows=len(own),
+        repeats=share.repeats,
+        batches=len(starts),
+        tokens=tokens,
+        padding=int(np.maximum.reduceat(own, starts) @ sizes) - tokens,
+        cut=tokens - int(np.minimum.reduceat(own, starts) @ sizes),
+    )
+
+
+def _longest_first(rows: Indexes, lengths: Indexes) -> Indexes:
+    return rows[np.argsort(-lengths[rows], kind="stable")]
+
+
+def _balance(lengths: Indexes, size: int) -> Indexes:
+    """A reordering whose strides have even token totals, each stride keeping its rows' order.
+
+    Rows are dealt in rounds from the longest down, and in each round the lightest share takes the
+    longest row. So row counts differ by at most one, and totals by at most the longest row.
+    """
+    by_length = np.argsort(-lengths, kind="stable")
+    owners = np.empty(len(lengths), np.int64)
+    totals = np.zeros(size, np.int64)
+    for start in range(0, len(lengths), size):
+        dealt = by_length[start : start + size]
+        lightest_first = np.argsort(totals, kind="stable")
+        owners[dealt] = lightest_first[: len(dealt)]
+        totals[lightest_first[: len(dealt)]] += lengths[dealt]
+    # Shares that got a row in the last round become the first ranks, as with a plain stride.
+    ranks = np.argsort(lightest_first)[owners]
+    order = np.empty(len(lengths), np.int64)
+    order[np.argsort(np.arange(len(lengths)) % size, kind="stable")] = np.argsort(
+        ranks, kind="stable"
+    )
+    return order
