@@ -1,0 +1,129 @@
+"""Finding a record's columns by name, and filling a pattern of `{column}` fields."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from calibfeed_server.pipeline.items import BadRecord
+
+# Braces around quotes or lines are literal, so that a pattern can spell JSON or code.
+_FIELD = re.compile(r"""\{([^{}"'\n]+)\}""")
+_LISTED = 30
+
+
+class Columns:
+    """One record's columns. It remembers which were read, to report the others."""
+
+    def __init__(self, record: Mapping[Any, Any]) -> None:
+        self.record = record
+        self._folded = {fold(name): name for name in reversed(list(record))}
+        self._used: set[Any] = set()
+
+    def find(self, name: str) -> Any:
+        """The record's own spelling of `name`, or None."""
+        return name if name in self.record else self._folded.get(fold(name))
+
+    def first(self, names: Iterable[str]) -> Any:
+        """The first of `names` that holds a value. Tables give null for a column a row lacks."""
+        found = (self.find(name) for name in names)
+        return next(
+            (key for key in found if key is not None and self.record[key] is not None), None
+        )
+
+    def take(self, key: Any) -> Any:
+        """The value under a key from `find` or `first`; None for None."""
+        if key is None:
+            return None
+        self._used.add(key)
+        return self.record[key]
+
+    def select(self, name: str) -> Any:
+        """The value of a column that the user named, or of a dotted path into one."""
+        if (key := self.find(name)) is not None:
+            return self.take(key)
+        column, *steps = name.split(".")
+        if (key := self.find(column)) is None:
+            raise BadRecord(f"there is no column {name!r:.80}; the columns are {self.listed()}")
+        value = self.take(key)
+        for step in steps:
+            value = _descend(value, step, name)
+        return value
+
+    def left_out(self) -> tuple[str, ...]:
+        names = (str(name) for name in self.record if name not in self._used)
+        return tuple(name[:200].encode(errors="replace").decode() for name in names)
+
+    def listed(self) -> str:
+        names = [f"{name!r:.80}" for name in self.record]
+        more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+        return ", ".join(names[:_LISTED]) + more
+
+
+def fold(name: Any) -> str:
+    return str(name).strip().casefold()
+
+
+def _descend(value: Any, step: str, path: str) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, list):
+        if not re.fullmatch(r"[0-9]{1,9}", step):
+            return [_descend(item, step, path) for item in value]
+        if int(step) < len(value):
+            return value[int(step)]
+    elif isinstance(value, Mapping) and (key := Columns(value).find(step)) is not None:
+        return value[key]
+    raise BadRecord(f"the path {path!r:.80} finds no {step!r:.80} in {kind_of(value)}")
+
+
+def fill(pattern: str, columns: Columns) -> str:
+    """The text that `text=` gives. It is empty if every field is."""
+    parts = _FIELD.split(pattern)
+    if len(parts) == 1 or columns.find(pattern) is not None:
+        parts = ["", pattern, ""]
+    parts[1::2] = [_joined(columns.select(name), name) for name in parts[1::2]]
+    return "".join(parts) if any(part.strip() for part in parts[1::2]) else ""
+
+
+def _joined(value: Any, name: str) -> str:
+    if isinstance(value, list):
+        return "\n\n".join(filter(None, (_joined(item, name) for item in value)))
+    return as_text(value, name)
+
+
+def as_text(value: Any, name: Any) -> str:
+    """A cell as text. Numbers are written as JSON writes them, and null is empty."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, (bool, int, float)):
+        return json.dumps(value)
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise BadRecord(f"{name!r:.80} holds bytes that are not UTF-8 text") from None
+    raise BadRecord(f"{name!r:.80} holds {kind_of(value)}, not text")
+
+
+def parsed(value: Any, what: str) -> Any:
+    """A list or object, which CSV cells and many data sets hold as a JSON string."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else None
+    except (ValueError, RecursionError):
+        raise BadRecord(f"{what} is text that is not valid JSON: {value!r:.80}") from None
+
+
+def kind_of(value: Any) -> str:
+    kinds: list[tuple[Any, str]] = [
+        (type(None), "null"),
+        (bool, "true or false"),
+        ((int, float), "a number"),
+        (str, "text"),
+        (list, "a list"),
+        (Mapping, "an object"),
+    ]
+    other = f"a value of type {type(value).__name__}"
+    return next((name for kind, name in kinds if isinstance(value, kind)), other)

@@ -1,0 +1,116 @@
+"""The second stage: documents are tokenized a chunk at a time, straight into int32."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from calibfeed.errors import CalibfeedError
+from calibfeed_server.pipeline.fast_engine import Mismatch
+from calibfeed_server.pipeline.items import Document, Dropped, Ids, Sample, Tokens, bad_row
+from calibfeed_server.pipeline.tokenizer import Tokenizer
+
+# These bound the memory of a chunk. Results do not depend on them.
+CHUNK_RECORDS = 1024
+CHUNK_CHARACTERS = 512 * 1024
+
+
+class TextEncoder:
+    """Encodes the documents of one build, and remembers which engines did."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._fast = tokenizer.fast
+        self._engines: set[str] = set()
+
+    @property
+    def engine(self) -> str:
+        return "+".join(sorted(self._engines)) or "transformers"
+
+    def encode(
+        self, documents: Iterable[Document | Dropped], wanted: Callable[[], int]
+    ) -> Iterator[Sample | Dropped]:
+        """`wanted` guesses how many more records the table needs."""
+        for chunk in _chunks(documents, wanted):
+            texts = [
+                item.content
+                for item in chunk
+                if isinstance(item, Document) and isinstance(item.content, str) and not item.spans
+            ]
+            encoded = iter(self._encode_all(texts))
+            for item in chunk:
+                yield item if isinstance(item, Dropped) else self._sample(item, encoded)
+
+    def _encode_all(self, texts: list[str]) -> list[Ids | Exception]:
+        if not texts:
+            return []
+        try:
+            if self._fast and (rows := self._fast.encode(texts)) is not None:
+                self._engines.add("fastokens")
+                return list(rows)
+        except Mismatch:
+            self._fast = None
+        except Exception:  # The reference failed during a check; it says why below.
+            pass
+        self._engines.add("transformers")
+        return self._encode_by_reference(texts)
+
+    def _encode_by_reference(self, texts: list[str]) -> list[Ids | Exception]:
+        try:
+            return list(self._tokenizer.encode(texts))
+        except MemoryError:
+            raise
+        except Exception as error:  # `tokenizers` raises no narrower kind.
+            if len(texts) == 1:
+                return [error]
+            return [result for text in texts for result in self._encode_by_reference([text])]
+
+    def _sample(self, document: Document, encoded: Iterator[Ids | Exception]) -> Sample | Dropped:
+        tokens = document.content
+        if isinstance(tokens, str) and document.spans:
+            self._engines.add("transformers")
+            tokens = Tokens(*self._tokenizer.encode_with_mask(tokens, document.spans))
+        elif isinstance(tokens, str):
+            if isinstance(ids := next(encoded), Exception):
+                return bad_row(document.origin.where, f"the tokenizer fails on it: {ids!s:.200}")
+            tokens = Tokens(ids)
+        if not len(tokens.ids):
+            return Dropped("empty")
+        return (
+            self._framed(document, tokens.ids) if document.framed else self._bare(document, tokens)
+        )
+
+    def _framed(self, document: Document, body: Ids) -> Sample | Dropped:
+        prefix, suffix = self._tokenizer.prefix, self._tokenizer.suffix
+        if len(prefix) and body[0] == prefix[-1]:  # Text that is already rendered has its BOS.
+            if not len(others := np.flatnonzero(body != prefix[-1])):
+                return Dropped("empty")
+            body = body[others[0] :]
+        ids = np.concatenate([prefix, body, suffix])
+        return Sample(document.origin, ids, None, len(ids), len(prefix), len(suffix))
+
+    def _bare(self, document: Document, tokens: Tokens) -> Sample:
+        # The copy lets go of the chunk's buffer, which one kept row would otherwise hold.
+        ids, prefix = tokens.ids.copy(), self._tokenizer.prefix
+        head = len(prefix) if np.array_equal(ids[: len(prefix)], prefix) else 0
+        return Sample(document.origin, ids, tokens.mask, len(ids), head, 0, tokens.restarts)
+
+
+def _chunks(
+    documents: Iterable[Document | Dropped], wanted: Callable[[], int]
+) -> Iterator[list[Document | Dropped]]:
+    chunk: list[Document | Dropped] = []
+    size, limit = 0, min(wanted(), CHUNK_RECORDS)
+    try:
+        for item in documents:
+            chunk.append(item)
+            if isinstance(item, Document):
+                content = item.content
+                size += len(content) if isinstance(content, str) else content.ids.nbytes
+            if len(chunk) >= limit or size >= CHUNK_CHARACTERS:
+                yield chunk
+                chunk, size, limit = [], 0, min(wanted(), CHUNK_RECORDS)
+    except CalibfeedError:
+        # The records before the fault may complete the table, and then it is never raised.
+        yield chunk
+        raise
+    yield chunk

@@ -1,0 +1,92 @@
+"""Encoding with fastokens, for as long as it agrees with transformers."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from calibfeed_server.pipeline.items import Ids
+
+Encode = Callable[[Sequence[str]], list[Ids]]
+
+PROBES = (
+    "Hello, world! It's 2,048 o'clock; WE'LL see.",
+    " leading, and  double   spaces  1  22 333 4444 3.14159 ",
+    "tabs\t\tand\r\nlines\n\n\n  indented \n \n",
+    "def f(x):\n        return {'a': x**2}  # ///...===>\n",
+    "café cafe\u0301 ﬁ Å İı ſ ß ＡＢＣ ½ ² a\u00a0b\u2003c\u200bd\ufeff",
+    "你好，世界。こんにちは 한국어 مرحبا नमस्ते ไทย Привет ١٢٣",
+    "👩\u200d👩\u200d👧 🇫🇷 ❤\ufe0f 𝒳",
+    "a" * 300 + " " * 70 + "-" * 130 + "0" * 50,
+    " ",
+)
+
+# Each chunk has this much of two of its texts encoded by both engines.
+_CHECKED_CHARACTERS = 4096
+
+
+class Mismatch(Exception):
+    """The engines gave different ids."""
+
+
+class FastEngine:
+    def __init__(self, engine: Any, reference: Encode) -> None:
+        self._engine = engine
+        self._reference = reference
+        self._tried = np.zeros(sys.maxunicode + 1, bool)
+
+    def encode(self, texts: Sequence[str]) -> list[Ids] | None:
+        """None if these texts are in doubt. Raises Mismatch if the engine itself is."""
+        if not self._knows_characters(texts) or (rows := self._encode(texts)) is None:
+            return None
+        longest = max(texts, key=len)
+        if not self.agrees([texts[0][:_CHECKED_CHARACTERS], longest[-_CHECKED_CHARACTERS:]]):
+            raise Mismatch
+        return rows
+
+    def agrees(self, texts: Sequence[str]) -> bool:
+        rows = self._encode(texts)
+        return rows is not None and all(map(np.array_equal, rows, self._reference(texts)))
+
+    def _knows_characters(self, texts: Sequence[str]) -> bool:
+        """Tries each character once. The engines' Unicode tables need not be of one age."""
+        codes = np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32)
+        fresh = np.unique(codes[~self._tried[codes]])
+        trials = [f"a{c}b {c}{c}A1{c}2.{c}'s  {c}\n" for c in map(chr, fresh.tolist())]
+        if trials and not self.agrees(trials):
+            return False
+        self._tried[fresh] = True
+        return True
+
+    def _encode(self, texts: Sequence[str]) -> list[Ids] | None:
+        try:
+            values, offsets = self._engine.encode_batch_flat(list(texts))
+        except BaseException as error:
+            if not _is_refusal(error):
+                raise
+            return None
+        ends = np.frombuffer(offsets, "<u8").astype(np.int64)
+        return np.split(np.frombuffer(values, "<i4"), ends[1:-1])
+
+
+def load_fast_engine(definition: str, reference: Encode) -> FastEngine | None:
+    """None if fastokens cannot load this tokenizer, or encodes a probe differently."""
+    try:
+        import fastokens
+
+        engine = fastokens.Tokenizer.from_json_str(definition)
+        added = [token["content"] for token in engine.added_tokens()]
+    except BaseException as error:
+        if not _is_refusal(error):
+            raise
+        return None
+    fast = FastEngine(engine, reference)
+    some = added[:40] + added[40:][-40:]
+    around_markers = [f"{token}a {token} b\n{token}{token}\n c" for token in some]
+    return fast if fast.agrees([*PROBES, *around_markers]) else None
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """A panic in Rust arrives as a BaseException that cannot be imported."""
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"

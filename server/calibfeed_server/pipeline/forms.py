@@ -1,0 +1,182 @@
+"""Recognising what a record holds: text, a chat, a prompt with its answer, or tokens."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from calibfeed.recipe import Source
+from calibfeed_server.pipeline.chats import read_messages, read_tools
+from calibfeed_server.pipeline.columns import Columns, as_text, fill, fold, kind_of
+from calibfeed_server.pipeline.items import BadRecord, Chat, Tokens
+from calibfeed_server.pipeline.pretokenized import read_tokens
+
+_CHATS = ("messages", "conversations", "conversation", "chat")
+_OTHER_TEXTS = ("content", "document", "article", "body", "passage", "sentence", "caption", "code")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_IDENTIFIER = re.compile(r"(.*[_ ])?(id|uid|uuid|idx|index|url)")
+
+# The form's name, the prompt's column, columns that add to the prompt, and the answer's.
+_EXCHANGES = (
+    ("alpaca", "instruction", ("input", "context"), ("output", "response")),
+    ("prompt/completion", "prompt", (), ("completion", "response")),
+    ("question/answer", "question", (), ("answer", "response")),
+    ("input/output", "input", (), ("output",)),
+    ("problem/solution", "problem", (), ("solution",)),
+)
+_KNOWN = ("input_ids", "text", *_CHATS, *_OTHER_TEXTS, *(form[1] for form in _EXCHANGES))
+
+
+@dataclass(slots=True)
+class Exchange:
+    """A prompt and its answer: a chat where there is a template, and text where there is none."""
+
+    chat: Chat
+
+    def joined(self) -> str:
+        return "\n\n".join(filter(None, (message["content"] for message in self.chat.messages)))
+
+
+Content = str | Chat | Exchange | Tokens
+
+
+class FormReader:
+    """Reads one source's records. Each is recognised alone, so a file may mix forms."""
+
+    def __init__(self, source: Source, vocab_size: int, *, masked: bool, text_first: bool) -> None:
+        self._source = source
+        self._vocab_size = vocab_size
+        self._masked = masked
+        self._text_first = text_first  # A 'text' column wins over any other.
+        self._has_known_names = False
+
+    def read(self, value: Any) -> tuple[str, Content, tuple[str, ...]]:
+        """The form's name, the content, and the columns left out."""
+        columns = Columns(self._as_object(value))
+        form, content = self._named(columns) or self._recognised(columns) or self._guessed(columns)
+        return form, content, columns.left_out()
+
+    def _as_object(self, value: Any) -> Mapping[Any, Any]:
+        if isinstance(value, Mapping):
+            return value
+        if isinstance(value, str) or value is None:
+            return {"text": value}
+        if isinstance(value, list):
+            return {"input_ids" if value and isinstance(value[0], int) else "messages": value}
+        raise BadRecord(f"a record is text or an object, not {kind_of(value)}")
+
+    def _named(self, columns: Columns) -> tuple[str, Content] | None:
+        cells = columns.record.values()
+        if all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells):
+            return "text", ""
+        if self._source.text is not None:
+            return "text", fill(self._source.text, columns)
+        if self._source.messages is not None:
+            return _chat(columns.select(self._source.messages), columns)
+        return None
+
+    def _recognised(self, columns: Columns) -> tuple[str, Content] | None:
+        found = self._by_known_name(columns)
+        self._has_known_names |= found is not None
+        return found
+
+    def _by_known_name(self, columns: Columns) -> tuple[str, Content] | None:
+        text = columns.first(["text"])
+        if text is None or not self._text_first:
+            if columns.first(["input_ids"]) is not None:
+                return "tokens", read_tokens(columns, self._vocab_size, masked=self._masked)
+            if (key := columns.first(_CHATS)) is not None and _may_be_chat(columns.record[key]):
+                _refuse_media(columns)
+                return _chat(columns.take(key), columns)
+        if text is not None:
+            return _text(columns, text)
+        if exchange := _exchange(columns):
+            return exchange
+        # A null where the words belong is an empty record, whatever else the record holds.
+        if any(columns.find(name) is not None for name in _KNOWN) and not columns.first(_KNOWN):
+            return "text", ""
+        others = [key for name in _OTHER_TEXTS if (key := columns.first([name])) is not None]
+        return _text(columns, others[0]) if len(others) == 1 else None
+
+    def _guessed(self, columns: Columns) -> tuple[str, Content]:
+        """The only column that could hold words, unless other records have shown a better one."""
+        candidates = [
+            key
+            for key, value in columns.record.items()
+            if isinstance(value, (str, bytes, list, Mapping))
+            and not _IDENTIFIER.fullmatch(fold(key))
+        ]
+        if len(candidates) == 1 and not self._has_known_names:
+            value = columns.record[candidates[0]]
+            if isinstance(value, str) or _is_message_list(value):
+                return _text(columns, candidates[0])
+        names = [str(key)[:40] for key in candidates[:2] or list(columns.record)[:2]]
+        pattern = "\n".join(f"{{{name}}}" for name in names)
+        raise BadRecord(
+            f"no column is clearly the text; the columns are {columns.listed()}. Name one, as in "
+            f"Source(..., text={names[-1]!r}), join several, as in text={pattern!r}, or name a "
+            "chat with messages="
+        )
+
+
+def _text(columns: Columns, key: Any) -> tuple[str, Content]:
+    value = columns.take(key)
+    if _is_message_list(value):
+        return _chat(value, columns)
+    if not isinstance(value, (str, bytes)):
+        raise BadRecord(f"{key!r:.80} holds {kind_of(value)}, not text")
+    return "text", as_text(value, key)
+
+
+def _is_message_list(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, Mapping) and Columns(first).first(("role", "from")) is not None
+
+
+def _may_be_chat(value: Any) -> bool:
+    """A column of that name may as well hold a transcript, or a count."""
+    if isinstance(value, str):
+        return re.match(r"\s*\[\s*[{\]]", value) is not None
+    return isinstance(value, (list, Mapping))
+
+
+def _refuse_media(columns: Columns) -> None:
+    for name in _MEDIA:
+        if (key := columns.first([name])) is not None and columns.record[key] not in ([], ""):
+            raise BadRecord(
+                f"the chat comes with {key!r}, which a text tokenizer cannot encode. To use its "
+                "words alone, name its column with Source(..., messages=)"
+            )
+
+
+def _chat(value: Any, columns: Columns) -> tuple[str, Chat]:
+    chat = _with_context(read_messages(value), columns)
+    first = value[0] if isinstance(value, list) and value else {}
+    return "sharegpt" if "from" in first else "messages", chat
+
+
+def _with_context(messages: list[dict[str, Any]], columns: Columns) -> Chat:
+    if messages and messages[0]["role"] != "system":
+        key = columns.first(("system", "system_prompt"))
+        if system := as_text(columns.take(key), key):
+            messages.insert(0, {"role": "system", "content": system})
+    return Chat(messages, read_tools(columns.take(columns.first(("tools", "functions")))))
+
+
+def _exchange(columns: Columns) -> tuple[str, Content] | None:
+    for form, prompt, extras, answers in _EXCHANGES:
+        asked = columns.find(prompt)
+        named = [key for name in answers if (key := columns.find(name)) is not None]
+        if asked is None or not named or columns.first((prompt, *answers)) is None:
+            continue
+        answered = columns.first(answers) or named[0]
+        if _is_message_list(columns.record[asked]):
+            turns = read_messages(columns.take(asked)) + read_messages(columns.take(answered))
+            return form, _with_context(turns, columns)
+        parts = [as_text(columns.take(key), key) for key in (asked, columns.first(extras))]
+        turns = [
+            {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())},
+            {"role": "assistant", "content": as_text(columns.take(answered), answered)},
+        ]
+        return form, Exchange(_with_context(turns, columns))
+    return None

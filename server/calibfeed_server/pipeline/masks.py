@@ -1,0 +1,147 @@
+"""Finding the assistant's characters in a rendered chat, on templates that do not mark them.
+
+Comparing ever longer prefixes of a chat fails on real templates: they move the system prompt, and
+drop the thinking of earlier turns. So the whole chat is rendered again with marks around its
+contents, and the marks count only if taking them out gives the true text.
+"""
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+
+from calibfeed_server.pipeline.items import BadRecord, Chat, Message, Span
+from calibfeed_server.pipeline.templates import PROBE, ChatTemplate
+
+_MARK = re.compile(r"Qz7([SE][0-9]+)zQ")
+_NO_MASK = (
+    "the assistant's tokens cannot be found in what the chat template makes of this chat. Use a "
+    "template with {% generation %} tags, or leave loss_mask out"
+)
+
+
+@dataclass
+class _Marked:
+    """A chat's marked messages, its true text, and where in that text each mark fell."""
+
+    chat: Chat
+    text: str
+    marks: dict[str, int]
+
+
+class AssistantFinder:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._special = template.tokenizer.marker_pattern
+
+    def spans(self, chat: Chat, text: str) -> list[Span]:
+        """What the assistant says in each of its turns, with the token that ends the turn."""
+        turns = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        if not turns:
+            raise BadRecord("loss_mask='assistant' needs an assistant's turn, and there is none")
+        marked = self._mark(chat, text)
+        spans = [self._span(marked, turn) for turn in turns]
+        if not (spans := [(start, end) for start, end in spans if start < end]):
+            raise BadRecord(_NO_MASK)
+        return spans
+
+    def _mark(self, chat: Chat, text: str) -> _Marked:
+        anchors = not all(_is_simple(m) for m in chat.messages if m["role"] == "assistant")
+        # Marks outside a content's own white space are exact, but stop a template trimming it.
+        for inside in (False, True):
+            messages = [
+                _with_marks(message, index, inside)
+                if anchors or message["role"] == "assistant"
+                else message
+                for index, message in enumerate(chat.messages)
+            ]
+            marked = Chat(messages, chat.tools)
+            unmarked, marks = _take_marks(self._template.render(marked))
+            if unmarked == text:
+                return _Marked(marked, text, marks)
+        raise BadRecord(_NO_MASK)
+
+    def _span(self, marked: _Marked, turn: int) -> Span:
+        message = marked.chat.messages[turn]
+        start = marked.marks.get(f"S{turn}")
+        if start is None:
+            start = self._start_after_header(marked, turn)
+        if message.get("tool_calls") or (end := marked.marks.get(f"E{turn}")) is None:
+            return start, self._end_as_last_turn(marked, turn, start)
+        closer = self._closer.match(marked.text, end) if self._closer else None
+        return start, closer.end() if closer else end
+
+    @functools.cached_property
+    def _closer(self) -> re.Pattern[str] | None:
+        """What ends an assistant's turn, if anything does: the next header does not count."""
+        probe = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE}])
+        tail = self._template.render(probe).partition(PROBE)[2].strip()
+        if self._special.match(tail):
+            return re.compile(rf"\s*(?:{self._special.pattern})")
+        return re.compile(rf"\s*{re.escape(tail)}") if tail else None
+
+    def _start_after_header(self, marked: _Marked, turn: int) -> int:
+        """Where the text stops agreeing with that of a plain answer in this turn's place."""
+        plain = [{"role": "assistant", "content": PROBE}, {"role": "user", "content": "a"}]
+        anchor, lead = self._since_anchor(marked, turn, plain)
+        if PROBE not in lead:
+            raise BadRecord(_NO_MASK)
+        header = lead.partition(PROBE)[0]
+        shared = os.path.commonprefix([header, marked.text[anchor : anchor + len(header)]])
+        if len(shared) < len(header.rstrip()) and f"E{turn - 1}" not in marked.marks:
+            raise BadRecord(_NO_MASK)
+        return anchor + len(shared)
+
+    def _end_as_last_turn(self, marked: _Marked, turn: int, start: int) -> int:
+        """Where the turn ends, judged by how the chat would end if it stopped there."""
+        anchor, ending = self._since_anchor(marked, turn, [marked.chat.messages[turn]])
+        ending = ending.rstrip()
+        if marked.text.startswith(ending, anchor):
+            return anchor + len(ending)
+        later = [at for mark, at in marked.marks.items() if int(mark[1:]) > turn and at >= start]
+        limit = min(later, default=len(marked.text))
+        start = max(start, marked.marks.get(f"E{turn}", 0))
+        for closer in reversed(self._special.findall(ending)[-2:]):
+            if (at := marked.text.find(closer, start, limit)) >= 0:
+                return at + len(closer)
+        raise BadRecord(_NO_MASK)
+
+    def _since_anchor(self, marked: _Marked, turn: int, then: list[Message]) -> tuple[int, str]:
+        """Renders the turns before `turn`, and `then`.
+
+        Gives the place in the true text where the last of those turns' contents ends, and what
+        follows that place in this rendering.
+        """
+        probe = Chat(marked.chat.messages[:turn] + then, marked.chat.tools)
+        text, marks = _take_marks(self._template.render(probe))
+        for mark in (f"E{index}" for index in reversed(range(turn))):
+            if mark in marks and mark in marked.marks:
+                return marked.marks[mark], text[marks[mark] :]
+        return 0, text
+
+
+def _is_simple(message: Message) -> bool:
+    """Whether the content is all that the turn prints, and the template will print all of it."""
+    content = message["content"]
+    extras = message.get("tool_calls") or message.get("reasoning_content")
+    return bool(content.strip()) and not extras and "</think>" not in content
+
+
+def _with_marks(message: Message, index: int, inside: bool) -> Message:
+    content = message["content"]
+    if not content.strip():
+        return message
+    first = len(content) - len(content.lstrip()) if inside else 0
+    last = len(content.rstrip()) if inside else len(content)
+    opening = f"Qz7S{index}zQ" if message["role"] == "assistant" and _is_simple(message) else ""
+    body = f"{opening}{content[first:last]}Qz7E{index}zQ"
+    return {**message, "content": content[:first] + body + content[last:]}
+
+
+def _take_marks(marked: str) -> tuple[str, dict[str, int]]:
+    parts = _MARK.split(marked)
+    marks, position = {}, 0
+    for text, mark in zip(parts[::2], parts[1::2], strict=False):
+        position += len(text)
+        marks[mark] = position
+    return "".join(parts[::2]), marks

@@ -1,0 +1,146 @@
+"""The first stage: each record becomes the text to tokenize, or is dropped with a reason."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from calibfeed.errors import InvalidRequest
+from calibfeed.recipe import Recipe, Source
+from calibfeed_server.pipeline import auto_round
+from calibfeed_server.pipeline.chats import says_nothing
+from calibfeed_server.pipeline.forms import Content, Exchange, FormReader
+from calibfeed_server.pipeline.items import (
+    BadRecord,
+    Chat,
+    Document,
+    Dropped,
+    Origin,
+    Tokens,
+    bad_row,
+)
+from calibfeed_server.pipeline.masks import AssistantFinder
+from calibfeed_server.pipeline.templates import ChatTemplate
+from calibfeed_server.records import Record
+
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+
+
+class Renderer:
+    """Renders the records of one source."""
+
+    def __init__(self, source: Source, recipe: Recipe, template: ChatTemplate) -> None:
+        self._source = source
+        self._template = template
+        self._tokenizer = template.tokenizer
+        self._masked = recipe.loss_mask is not None
+        self._compat = recipe.compat is not None
+        self._wants_chat = source.as_chat or source.system_prompt is not None
+        self._finder = AssistantFinder(template)
+        self._forms = FormReader(
+            source, self._tokenizer.vocab_size, masked=self._masked, text_first=self._compat
+        )
+
+    def render(self, records: Iterable[Record]) -> Iterator[Document | Dropped]:
+        for record in records:
+            try:
+                yield self._document(record) or Dropped("empty")
+            except BadRecord as problem:
+                yield bad_row(record.where, problem)
+
+    def _document(self, record: Record) -> Document | None:
+        if record.problem is not None:
+            raise BadRecord(record.problem)
+        form, content, left_out = self._forms.read(record.value)
+        origin = Origin(record.file, record.index, record.where, form, left_out)
+        if _is_empty(content):
+            return None
+        if isinstance(content, Tokens):
+            if self._wants_chat:
+                raise BadRecord("as_chat and system_prompt need text, and this record holds tokens")
+            return Document(origin, content)
+        if isinstance(content, Exchange):
+            as_chat = self._template.exists or self._wants_chat
+            content = content.chat if as_chat else content.joined()
+        if isinstance(content, Chat):
+            return self._chat(origin, content)
+        return self._text(origin, content)
+
+    def _text(self, origin: Origin, text: str) -> Document:
+        if self._compat:
+            text = auto_round.trimmed(text, self._source)
+        if self._wants_chat:
+            return self._chat(origin, Chat([{"role": "user", "content": text}]))
+        if self._masked:
+            raise BadRecord("loss_mask='assistant' needs chats, and this record is plain text")
+        origin.plain = True
+        return Document(origin, _checked(text, origin), framed=True)
+
+    def _chat(self, origin: Origin, chat: Chat) -> Document:
+        if not self._template.exists:
+            raise InvalidRequest(
+                f"{origin.where} is to be read as a chat, but the tokenizer has no chat template. "
+                "Use the tokenizer of an instruction-tuned model, pass chat_template=, or read "
+                "plain text with Source(..., text=), without as_chat or system_prompt."
+            )
+        chat = self._with_system_prompt(origin, chat)
+        if self._compat:
+            text = auto_round.rendered(chat, self._template)
+        else:
+            text = self._template.render(chat)
+            origin.omitted = self._template.omitted(chat, text)
+        if not _checked(text, origin).strip():
+            raise BadRecord("the chat template prints nothing for this chat")
+        if self._tokenizer.sanitizes_chats and not self._compat:
+            return Document(origin, self._sanitized(chat))
+        if self._masked and _GENERATION_TAG.search(self._template.source(chat)):
+            return Document(origin, self._tagged(chat))
+        spans = self._finder.spans(chat, text) if self._masked else None
+        return Document(origin, text, framed=self._compat, spans=spans)
+
+    def _with_system_prompt(self, origin: Origin, chat: Chat) -> Chat:
+        """Adds the source's system prompt, unless the chat has its own."""
+        system = self._source.system_prompt
+        if system is None and self._compat:
+            system = auto_round.SYSTEM_PROMPT
+        has_own = chat.messages[0]["role"] == "system"
+        origin.preamble, markup = self._template.overhead("." if has_own else system or None)
+        origin.markup = markup * len(chat.messages)
+        if has_own or not system:
+            return chat
+        return Chat([{"role": "system", "content": system}, *chat.messages], chat.tools)
+
+    def _tagged(self, chat: Chat) -> Tokens:
+        """Where a template marks the assistant's tokens itself, its word holds."""
+        encoded = self._template.apply(chat, return_dict=True, return_assistant_tokens_mask=True)
+        mask = np.array(encoded["assistant_masks"], np.uint8)
+        if not mask.any():
+            raise BadRecord("the chat template's generation tags select no token of this chat")
+        return Tokens(np.array(encoded["input_ids"], np.int32), mask)
+
+    def _sanitized(self, chat: Chat) -> Tokens:
+        """Such a tokenizer encodes markers inside messages as text, which only it can do."""
+        if self._masked:
+            raise InvalidRequest(
+                "loss_mask cannot be used with a tokenizer that sets sanitize_control_tokens."
+            )
+        return Tokens(np.array(self._template.apply(chat, return_dict=False), np.int32))
+
+
+def _is_empty(content: Content) -> bool:
+    if isinstance(content, str):
+        return not content or content.isspace()
+    if isinstance(content, Tokens):
+        return not len(content.ids)
+    return says_nothing((content if isinstance(content, Chat) else content.chat).messages)
+
+
+def _checked(text: str, origin: Origin) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecord(
+            f"the text holds the lone surrogate {text[error.start]!r}, which is not a character"
+        ) from None
+    origin.placeholders = text.count("<unk>")
+    return text

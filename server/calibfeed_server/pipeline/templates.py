@@ -1,0 +1,122 @@
+"""A recipe's chat template: rendered by transformers, in its sandbox, on a fixed date."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from typing import Any
+
+import jinja2
+from jinja2.exceptions import SecurityError
+
+from calibfeed.errors import InvalidRequest
+from calibfeed.recipe import Recipe
+from calibfeed_server.pipeline.chats import REASONING
+from calibfeed_server.pipeline.items import BadRecord, Chat, Message
+from calibfeed_server.pipeline.tokenizer import Tokenizer
+
+DATE = datetime(2025, 1, 1)
+PROBE = "Qz7Probe7zQ"
+
+_DIRECTIVES = [*"aAbBcCdDeFGhHIjmMpRSTuUVwWxXyYzZf", "-d", "-m", "-H", "-I", "-j"]
+
+# transformers passes no functions to a template, so a macro hides its `strftime_now`. The final
+# newline is trimmed, and leaves the template's first line at the start of a line.
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{{ part"
+    + "".join(f"|replace('%{code}', '{DATE.strftime('%' + code)}')" for code in _DIRECTIVES)
+    + " }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
+        self.tokenizer = tokenizer
+        self._given = recipe.chat_template
+        self._options = dict(recipe.template_kwargs or {})
+        self.exists = bool(self._given or tokenizer.reference.chat_template)
+        self.overhead = functools.cache(self._overhead)
+        self._check_options()
+
+    def _check_options(self) -> None:
+        reference = self.tokenizer.reference
+        taken = {*inspect.signature(reference.apply_chat_template).parameters}
+        taken = taken - {"tools", "documents"} | {"self", "messages", "conversations"}
+        if clashes := sorted(taken & self._options.keys()):
+            raise InvalidRequest(
+                f"template_kwargs cannot set {clashes[0]!r}: it takes the template's own "
+                "variables, such as enable_thinking."
+            )
+        names = reference.chat_template if isinstance(reference.chat_template, dict) else {}
+        given = self._given
+        if given is not None and given not in names and "{{" not in given and "{%" not in given:
+            raise InvalidRequest(
+                f"chat_template={given!r:.80} is not a template. Pass its Jinja text"
+                + (f", or one of the tokenizer's names: {', '.join(names)}." if names else ".")
+            )
+
+    def source(self, chat: Chat) -> str:
+        try:
+            tools = chat.tools or self._options.get("tools")
+            text = str(self.tokenizer.reference.get_chat_template(self._given, tools))
+        except ValueError as error:
+            raise InvalidRequest(str(error)) from None
+        return _FIXED_DATE + text if "strftime_now" in text else text
+
+    def apply(self, chat: Chat, **arguments: Any) -> Any:
+        """`apply_chat_template` with the recipe's options, and typed errors."""
+        options = {**self._options, **({"tools": chat.tools} if chat.tools else {}), **arguments}
+        source = self.source(chat)
+        try:
+            return self.tokenizer.reference.apply_chat_template(
+                chat.messages, chat_template=source, **options
+            )
+        except (jinja2.TemplateSyntaxError, SecurityError) as error:
+            raise InvalidRequest(
+                f"The chat template is not valid: {error!s:.300}. Pass another as chat_template=."
+            ) from None
+        except MemoryError:
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise BadRecord(f"the chat template refuses this chat: {error!s:.300}") from None
+
+    def render(self, chat: Chat, *, prompt: bool = False) -> str:
+        return str(self.apply(chat, tokenize=False, add_generation_prompt=prompt))
+
+    def omitted(self, chat: Chat, text: str) -> tuple[str, ...]:
+        """The parts of `chat` without which it still renders as `text`."""
+        found = []
+        for part, other in _variants(chat):
+            with contextlib.suppress(BadRecord):
+                if self.render(other) == text:
+                    found.append(part)
+        return tuple(found)
+
+    def _overhead(self, system: str | None) -> tuple[int, int]:
+        """The tokens before the first turn, and those around each turn."""
+        turns = [{"role": role, "content": PROBE} for role in ("user", "assistant")]
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        try:
+            before, *rest = self.render(Chat(opening + turns)).split(PROBE)
+        except BadRecord:
+            return 0, 0
+        preamble, markup = self.tokenizer.encode([before, "".join(rest)])
+        return len(preamble), len(markup) // 2
+
+
+def _variants(chat: Chat) -> Iterator[tuple[str, Chat]]:
+    if chat.tools:
+        yield "tools", Chat(chat.messages)
+    edits: dict[str, Callable[[Message], Message]] = {
+        "tool_calls": lambda m: _without(m, "tool_calls"),
+        "tool_results": lambda m: {**m, "content": PROBE} if m["role"] == "tool" else m,
+        "reasoning": lambda m: _without(m, *REASONING) if m.get("reasoning_content") else m,
+    }
+    for part, edit in edits.items():
+        if (messages := [edit(message) for message in chat.messages]) != chat.messages:
+            yield part, Chat(messages, chat.tools)
+
+
+def _without(message: Message, *keys: str) -> Message:
+    return {key: value for key, value in message.items() if key not in keys}

@@ -1,0 +1,203 @@
+"""A tokenizer as transformers loads it, and the facts about it that a build needs."""
+
+import functools
+import hashlib
+import inspect
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zstandard
+
+from calibfeed.errors import CalibfeedError, InvalidRequest, NotFound, Unauthorized, Unavailable
+from calibfeed_server.pipeline import tokenizer_guards as guards
+from calibfeed_server.pipeline.fast_engine import PROBES, FastEngine, load_fast_engine
+from calibfeed_server.pipeline.items import Ids, Mask, Span
+from calibfeed_server.settings import Settings
+
+
+class Tokenizer:
+    """Shared between builds, so nothing that a build does may change what it gives."""
+
+    def __init__(self, reference: Any, settings: Settings) -> None:
+        self.reference = reference
+        self.sanitizes_chats = bool(getattr(reference, "sanitize_control_tokens", False))
+        self.prefix, self.suffix = self._frame()
+        self._backend = getattr(reference, "backend_tokenizer", None)
+        if self._backend is not None:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        definition = self._backend.to_str() if self._backend is not None else None
+        self.vocab_size = self._vocab_size()
+        self.fingerprint = self._fingerprint(definition)
+        # What `decoding` reads. A tokenizer written in Python has no such definition.
+        self.compressed = definition and zstandard.compress(definition.encode(), 1)
+        self.fast: FastEngine | None = None
+        if definition and settings.engine == "auto" and _encodes_by_backend_alone(reference):
+            self.fast = load_fast_engine(definition, self.encode)
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        """The reference's ids, with no special tokens added and nothing cut."""
+        return [np.array(ids, np.int32) for ids in self._call(texts)["input_ids"]]
+
+    def encode_with_mask(self, text: str, spans: list[Span]) -> tuple[Ids, Mask]:
+        """The mask selects each token that has a character in one of the spans."""
+        encoded = self._call([text])
+        ids = np.array(encoded["input_ids"][0], np.int32)
+        mask = np.zeros(len(ids), np.uint8)
+        if encoded.encodings:
+            starts, ends = np.array(encoded.encodings[0].offsets, np.int64).reshape(-1, 2).T
+            for start, end in spans:
+                mask[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)] = 1
+            return ids, mask
+        for start, end in spans:  # A tokenizer written in Python gives no offsets.
+            before, through = self.encode([text[:start], text[:end]])
+            mask[len(os.path.commonprefix([before.tolist(), ids.tolist()])) : len(through)] = 1
+        return ids, mask
+
+    def _call(self, texts: Sequence[str]) -> Any:
+        return self.reference(
+            list(texts),
+            add_special_tokens=False,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        )
+
+    @functools.cached_property
+    def markers(self) -> dict[int, str]:
+        """The added tokens, with which templates mark turns."""
+        added = self.reference.added_tokens_decoder
+        return {index: token.content for index, token in added.items() if token.content.strip()}
+
+    @functools.cached_property
+    def marker_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.markers.values(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    @property
+    def model(self) -> dict[str, Any]:
+        """What a loader needs to know to make batches for the model."""
+        reference = self.reference
+        pads = (reference.pad_token_id, reference.eos_token_id, 0)
+        return {
+            "pad_token_id": next(token for token in pads if token is not None),
+            "bos_token_id": reference.bos_token_id,
+            "eos_token_id": reference.eos_token_id,
+            "padding_side": reference.padding_side,
+            "vocab_size": self.vocab_size,
+            "model_input_names": list(reference.model_input_names),
+        }
+
+    def _frame(self) -> tuple[Ids, Ids]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        bare = self.encode(["a b"])[0].tolist()
+        framed = self.reference("a b", verbose=False)["input_ids"]
+        for start in range(len(framed) - len(bare) + 1):
+            if bare and framed[start : start + len(bare)] == bare:
+                after = framed[start + len(bare) :]
+                return np.array(framed[:start], np.int32), np.array(after, np.int32)
+        raise ValueError("it has no vocabulary, or does not encode plain text")
+
+    def _vocab_size(self) -> int:
+        """One more than the highest id, which `len` is not if ids have gaps."""
+        size = len(self.reference)
+        if self._backend is not None and self._backend.id_to_token(size - 1) is not None:
+            return max(size, max(self.reference.added_tokens_decoder, default=0) + 1)
+        return int(max(self.reference.get_vocab().values())) + 1
+
+    def _fingerprint(self, definition: str | None) -> str:
+        reference = self.reference
+        named = reference.special_tokens_map.items()
+        facts = {
+            "model": self.model,
+            "frame": [self.prefix.tolist(), self.suffix.tolist()],
+            "special_tokens": {name: token for name, token in named if isinstance(token, str)},
+            "chat_template": reference.chat_template,
+            "split_special_tokens": reference.split_special_tokens,
+            "sanitizes_chats": self.sanitizes_chats,
+        }
+        if not _encodes_by_backend_alone(reference):
+            facts["class"] = type(reference).__name__
+            facts["probes"] = [ids.tolist() for ids in self.encode(PROBES)]
+        digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
+        digest.update((definition or json.dumps(reference.get_vocab(), sort_keys=True)).encode())
+        if not type(reference).__module__.startswith("transformers."):
+            digest.update(Path(inspect.getfile(type(reference))).read_bytes())
+        return digest.hexdigest()
+
+
+def _encodes_by_backend_alone(reference: Any) -> bool:
+    from transformers import PreTrainedTokenizerFast
+
+    return not reference.split_special_tokens and all(
+        getattr(type(reference), method, None) is getattr(PreTrainedTokenizerFast, method)
+        for method in ("__call__", "_encode_plus")
+    )
+
+
+def load_tokenizer(
+    where: str, *, revision: str | None, trust_remote_code: bool, settings: Settings
+) -> Tokenizer:
+    """`where` is a Hub id, or the absolute path of a folder that is not needed afterwards."""
+    if trust_remote_code:
+        guards.check_may_run_code(where, settings)
+    try:
+        return Tokenizer(_load(where, revision, trust_remote_code, settings), settings)
+    except (CalibfeedError, MemoryError):
+        raise
+    except Exception as error:  # transformers raises every kind for files that it cannot read.
+        raise _explained(error, where) from error
+
+
+def _load(where: str, revision: str | None, trust_remote_code: bool, settings: Settings) -> Any:
+    from transformers import AutoTokenizer
+    from transformers.utils import cached_file
+
+    place: dict[str, Any] = {"local_files_only": True} if os.path.isabs(where) else {}
+    if not place and os.path.exists(where):
+        raise InvalidRequest(
+            f"The Hub id {where!r} is also a path in the server's working folder, which "
+            "transformers would read instead. Start the server in another folder."
+        )
+    if revision is not None:
+        place["revision"] = revision
+    configs = {
+        name: guards.read_config(
+            cached_file(where, name, _raise_exceptions_for_missing_entries=False, **place)
+        )
+        for name in guards.CONFIG_FILES
+    }
+    if trust_remote_code:
+        guards.check_borrowed_code(configs, settings)
+    options = {**guards.safe_overrides(configs), **place, "trust_remote_code": trust_remote_code}
+    return AutoTokenizer.from_pretrained(where, **options)
+
+
+def _explained(error: Exception, where: str) -> CalibfeedError:
+    local = os.path.isabs(where)
+    subject = "The tokenizer's folder" if local else f"The tokenizer {where!r}"
+    detail = " ".join(str(error).replace(where, "the folder" if local else where).split())[:400]
+    causes = " ".join(type(cause).__name__ for cause in _causes(error))
+    if "trust_remote_code" in str(error):
+        return InvalidRequest(
+            f"{subject} needs its own code to load. If you trust it, pass trust_remote_code=True."
+        )
+    if "GatedRepo" in causes:
+        return Unauthorized(f"{subject} is gated. Accept its terms and give the server HF_TOKEN.")
+    if re.search("RepositoryNotFound|RevisionNotFound|HFValidation", causes):
+        return NotFound(f"{subject} was not found on the Hub. Check the name, or pass a folder.")
+    if not local and re.search("LocalEntryNotFound|Connect|Timeout|OfflineMode|HfHubHTTP", causes):
+        return Unavailable(f"{subject} could not be downloaded. Retry, or pass a folder: {detail}")
+    return InvalidRequest(
+        f"{subject} cannot be loaded by transformers: {detail.rstrip('.')}. Check that it has the "
+        "files that save_pretrained writes."
+    )
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    return [error, *_causes(error.__cause__ or error.__context__)] if error else []
