@@ -11,6 +11,7 @@ from calibfeed.dataset import Dataset, Description
 from calibfeed.errors import InvalidRequest
 from calibfeed.preparing import announce, is_preset, prepare
 from calibfeed.recipe import Recipe
+from calibfeed.recipe_files.record import RecordedRecipe, reproduce
 from calibfeed.staging.stage import anchor
 from calibfeed.tls import FilePath, Tls
 from calibfeed.transport.retries import Retrier
@@ -55,6 +56,11 @@ class Calls(Generic[D]):
                 "or Recipe.load(path) for a recipe file."
             )
         self.connection.warm_up()
+        if isinstance(recipe, RecordedRecipe):
+            return reproduce(recipe, lambda plain: self._prepare(plain, meanwhile))
+        return self._prepare(recipe, meanwhile)
+
+    def _prepare(self, recipe: Recipe, meanwhile: Callable[[], object] | None) -> D:
         anchored = anchor(recipe, functools.partial(is_preset, self.connection))
         outcome = prepare(self.connection, anchored, meanwhile)
         announce(outcome)

@@ -14,6 +14,8 @@ from calibfeed.errors import InvalidRequest, NotFound
 from calibfeed.keywords import refuse_unknown
 from calibfeed.preparing import prepare
 from calibfeed.recipe import Recipe
+from calibfeed.recipe_files.document import from_document
+from calibfeed.recipe_files.record import resolved_document
 from calibfeed.report import Report
 from calibfeed.v1 import dataset_pb2
 
@@ -68,6 +70,11 @@ class Description:
         self.report = Report(self.manifest["report"])
         self._connection = connection
         self._rebuild = None if anchored is None else Rebuild(connection, anchored, self.id)
+
+    @property
+    def recipe(self) -> Recipe:
+        """The recipe with its commits and digests. It gives this table or says what has changed."""
+        return from_document(resolved_document(self.manifest), folder="")
 
     @property
     def feed(self) -> Feed:

@@ -166,6 +166,35 @@ class Recipe:
             )
         self._check_mix()
 
+    @classmethod
+    def from_auto_round(
+        cls,
+        dataset: str = "pile-10k",
+        *,
+        tokenizer: Any,
+        nsamples: int = 128,
+        seqlen: int = 2048,
+        seed: int = 42,
+        **options: Any,
+    ) -> Recipe:
+        """The recipe for auto-round's `dataset` string, such as "a.jsonl:num=64,mbpp:concat"."""
+        from calibfeed.auto_round import auto_round_recipe
+
+        return auto_round_recipe(dataset, tokenizer, nsamples, seqlen, seed, options)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Recipe:
+        """Reads a YAML or JSON recipe file. Relative paths in it start at its folder."""
+        from calibfeed.recipe_files.storage import load_recipe
+
+        return load_recipe(path)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a recipe file: JSON if the name ends in .json, else YAML."""
+        from calibfeed.recipe_files.storage import save_recipe
+
+        save_recipe(self, path)
+
     @property
     def sources(self) -> tuple[Source, ...]:
         given = self.source if isinstance(self.source, (list, tuple)) else [self.source]

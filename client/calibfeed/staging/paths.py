@@ -19,15 +19,21 @@ _FILE_ENDING = re.compile(
 )
 
 
+class Beside(str):
+    """A string from a recipe file. If it is a relative path, it starts at that file's folder."""
+
+    folder = ""
+
+
 def could_be_name(given: object) -> bool:
     """Whether this has the form of a preset or a Hub id. Anything else is a path or an address."""
-    return (
-        isinstance(given, str) and bool(_NAME.fullmatch(given)) and not _FILE_ENDING.search(given)
-    )
+    if not isinstance(given, str):
+        return False
+    return bool(_NAME.fullmatch(given)) and not _FILE_ENDING.search(given)
 
 
-def local_path(given: str | os.PathLike[str], base: str = "") -> Path | None:
-    """The absolute path that `given` means, whether it exists or not. None if it is the server's."""
+def local_path(given: str | os.PathLike[str]) -> Path | None:
+    """The absolute path that `given` means, present or not. None for what the server must find."""
     text = os.fspath(given)
     if "\0" in text:
         raise InvalidRequest(f"{text!r:.200} holds a NUL character, which no path or name can.")
@@ -36,6 +42,7 @@ def local_path(given: str | os.PathLike[str], base: str = "") -> Path | None:
     elif _ADDRESS.match(text):
         return None
     # Not normalised, since "link/.." is not the folder that holds the link.
+    base = given.folder if isinstance(given, Beside) else ""
     path = Path(base, os.path.expanduser(text)).absolute()
     return None if could_be_name(given) and not os.path.lexists(path) else path
 

@@ -59,6 +59,8 @@ class EmbeddedServer:
             # A buffered pipe has a lock, which a forked child could inherit while it is held.
             bufsize=0,
             env=server_environment(),
+            # Python 3.10 does not know PYTHONSAFEPATH.
+            cwd=self._folder if sys.version_info < (3, 11) else None,
             # Ctrl-C in a terminal or a notebook goes to the whole process group.
             start_new_session=True,
         )

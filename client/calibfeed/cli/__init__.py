@@ -1,0 +1,60 @@
+"""The `calibfeed` command. Each subcommand is a function in the module of the same name."""
+
+import importlib
+from typing import Any
+
+import click
+
+from calibfeed import errors
+from calibfeed.checks import suggestion
+from calibfeed.terminal import printable
+
+COMMANDS = ("serve", "prepare", "ls", "show", "plan", "rm", "pin", "gc", "presets", "jobs")
+
+# 2 is also click's status for a wrong command line.
+EXIT_CODES = {
+    errors.InvalidRequest: 2,
+    errors.NotFound: 3,
+    errors.NotEnoughData: 4,
+    errors.LimitExceeded: 5,
+    errors.Unauthorized: 6,
+    errors.Unavailable: 7,
+}
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"No such command {cmd_name!r}.{suggestion(cmd_name, COMMANDS)}")
+        command: click.Command = getattr(
+            importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name
+        )
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except errors.CalibfeedError as error:
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            ctx.exit(EXIT_CODES.get(type(error), 1))
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(_INTERRUPTED)
+
+
+@click.group("calibfeed", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="calibfeed")
+def main() -> None:
+    """Prepare LLM calibration data once, and feed it to every rank of every job.
+
+    \b
+    Example:
+      calibfeed prepare chats.jsonl --tokenizer Qwen/Qwen3-8B --num-samples 512
+      calibfeed ls
+    """

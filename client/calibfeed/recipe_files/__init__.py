@@ -1,0 +1,1 @@
+"""Recipes as YAML or JSON."""

@@ -1,0 +1,91 @@
+"""A recipe as plain JSON values, and back."""
+
+import os
+from typing import Any
+
+from calibfeed.checks import changed_options, option_names, string, whole
+from calibfeed.errors import InvalidRequest
+from calibfeed.keywords import refuse_unknown
+from calibfeed.recipe import Files, Recipe, Source
+from calibfeed.recipe_files.record import FORMAT_VERSION, Record, RecordedRecipe, stated_options
+from calibfeed.staging.paths import Beside, local_path
+
+KEYS = ("format_version", "source", "sources", "tokenizer", *option_names(Recipe), "recorded")
+
+
+def from_document(document: Any, folder: str) -> Recipe:
+    """Relative paths start at `folder`."""
+    if not isinstance(document, dict):
+        raise InvalidRequest("A recipe must be a mapping with at least sources and tokenizer.")
+    version = whole(1)("format_version", document.get("format_version", FORMAT_VERSION))
+    if version > FORMAT_VERSION:
+        raise InvalidRequest(
+            f"The recipe has format version {version}, and this calibfeed reads up to "
+            f"{FORMAT_VERSION}. Upgrade calibfeed."
+        )
+    refuse_unknown(document, KEYS, "A recipe")
+    if ("source" in document) == ("sources" in document) or "tokenizer" not in document:
+        raise InvalidRequest("A recipe needs a tokenizer, and either source or sources.")
+    given = document.get("sources", document.get("source"))
+    sources = [_source(one, folder) for one in (given if isinstance(given, list) else [given])]
+    options = {name: document[name] for name in option_names(Recipe) if name in document}
+    options["tokenizer"] = _beside(folder, "tokenizer", document["tokenizer"])
+    if document.get("recorded") is None:
+        return Recipe(sources, **options)
+    return RecordedRecipe(sources, record=Record.from_document(document["recorded"]), **options)
+
+
+def to_document(recipe: Recipe, folder: str) -> dict[str, Any]:
+    """Relative paths are rewritten to start at `folder`."""
+    recorded = {"recorded": recipe.record.document()} if isinstance(recipe, RecordedRecipe) else {}
+    return {
+        "format_version": FORMAT_VERSION,
+        "sources": [_source_document(source, folder, recipe) for source in recipe.sources],
+        "tokenizer": _location(recipe.tokenizer, folder, recipe),
+        **stated_options(recipe),
+        **recorded,
+    }
+
+
+def _source(given: Any, folder: str) -> Source:
+    options = dict(given) if isinstance(given, dict) else {"path": given}
+    refuse_unknown(options, ["path", "rows", *option_names(Source)], "A source")
+    if "path" in options:
+        options["path"] = _beside(folder, "A source's path", options["path"])
+    return Source(**options)
+
+
+def _beside(folder: str, what: str, given: Any) -> Beside:
+    location = Beside(string(what, given))
+    location.folder = folder
+    return location
+
+
+def _source_document(source: Source, folder: str, recipe: Recipe) -> dict[str, Any]:
+    options = changed_options(source)
+    if source.column_names:
+        options["column_names"] = list(source.column_names)
+    if isinstance(source.rows, (list, tuple)):
+        return {**options, "rows": list(source.rows)}
+    return {"path": _location(source.path, folder, recipe), **options}
+
+
+def _location(given: Any, folder: str, recipe: Recipe) -> str:
+    if not isinstance(given, (str, os.PathLike)):
+        raise InvalidRequest(
+            "A recipe file cannot hold a loaded tokenizer or a datasets.Dataset. Name it by its "
+            "Hub id or path, or prepare the recipe and save dataset.recipe."
+        )
+    text, path = str(os.fspath(given)), local_path(given)
+    if path is None or os.path.isabs(text) or text.startswith("~") or _is_label(text, recipe):
+        return text
+    relative = os.path.relpath(path, folder)
+    return relative if relative.startswith("../") else f"./{relative}"
+
+
+def _is_label(text: str, recipe: Recipe) -> bool:
+    """Whether the record, not the disk, says what this means."""
+    if not isinstance(recipe, RecordedRecipe):
+        return False
+    known = (*recipe.record.sources, recipe.record.tokenizer)
+    return any(isinstance(files, Files) and files.label == text for files in known)

@@ -1,0 +1,190 @@
+"""A recipe together with what it once gave, so that it gives the same or says why not."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Protocol, TypeVar
+
+from calibfeed.checks import changed_options, option_names
+from calibfeed.errors import InvalidRequest, NotFound
+from calibfeed.recipe import File, Files, Recipe
+from calibfeed.staging.paths import could_be_name, data_files, local_path
+
+FORMAT_VERSION = 1
+
+_MOST_CHANGES = 12
+
+
+class _Table(Protocol):
+    id: str
+    manifest: dict[str, Any]
+
+
+T = TypeVar("T", bound=_Table)
+
+
+@dataclass(frozen=True)
+class Record:
+    """`sources` and `tokenizer` hold the caller's files, and None for what the server found."""
+
+    id: str
+    identity: dict[str, Any]
+    sources: tuple[Files | None, ...]
+    tokenizer: Files | None
+
+    @classmethod
+    def from_document(cls, document: Any) -> "Record":
+        try:
+            sources = tuple(map(_files, document["sources"]))
+            identity = dict(document["identity"])
+            return cls(str(document["id"]), identity, sources, _files(document["tokenizer"]))
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise InvalidRequest(
+                "The 'recorded' section is not as `calibfeed show --recipe` wrote it. Remove it, "
+                "or print the recipe again."
+            ) from None
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "sources": [_listing(files) for files in self.sources],
+            "tokenizer": _listing(self.tokenizer),
+            "identity": self.identity,
+        }
+
+
+@dataclass(frozen=True)
+class RecordedRecipe(Recipe):
+    record: Record = field(kw_only=True, repr=False)
+
+    def plain(self) -> Recipe:
+        return Recipe(**{one.name: getattr(self, one.name) for one in fields(Recipe)})
+
+
+def resolved_document(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The recipe file of a table."""
+    recipe = manifest["recipe"]
+    tokenizer = recipe["tokenizer"]
+    commit = f"@{tokenizer['revision']}" if tokenizer.get("revision") else ""
+    options = {name: recipe[name] for name in option_names(Recipe) if name in recipe}
+    return {
+        "format_version": FORMAT_VERSION,
+        "sources": [{k: v for k, v in one.items() if k != "files"} for one in recipe["sources"]],
+        "tokenizer": tokenizer["path"] + commit,
+        **stated_options(Recipe("any", tokenizer="any", **options)),
+        "recorded": _record_of(manifest).document(),
+    }
+
+
+def stated_options(recipe: Recipe) -> dict[str, Any]:
+    """The options that a reader wants to see even at their defaults, and those that differ."""
+    always = {name: getattr(recipe, name) for name in ("num_samples", "seq_len", "fit", "seed")}
+    return always | changed_options(recipe)
+
+
+def reproduce(recipe: RecordedRecipe, prepare: Callable[[Recipe], T]) -> T:
+    record = recipe.record
+    plain = _with_recorded_sources(recipe.plain(), record)
+    table = None
+    if record.tokenizer is not None and record.tokenizer.label == plain.tokenizer:
+        # A loaded tokenizer may have been changed in memory, so the files that were saved from it
+        # come before its name.
+        with contextlib.suppress(NotFound):
+            if could_be_name(plain.tokenizer) or not _present(plain.tokenizer):
+                table = prepare(replace(plain, tokenizer=record.tokenizer))
+    table = table or prepare(plain)
+    if table.id != record.id:
+        changes = list(_changes(record, _record_of(table.manifest)))
+        more = ["and more"] if len(changes) > _MOST_CHANGES else []
+        raise InvalidRequest(
+            f"This recipe gave the data set {record.id}, and now gives {table.id}: "
+            f"{'; '.join(changes[:_MOST_CHANGES] + more) or 'the recorded id was edited'}. To "
+            "accept that, remove the 'recorded' section from the recipe file."
+        )
+    return table
+
+
+def _with_recorded_sources(recipe: Recipe, record: Record) -> Recipe:
+    """Files that are gone, and rows that were in memory, may still be known to the server."""
+    known = {files.label: files for files in record.sources if files is not None}
+    sources = []
+    for position, source in enumerate(recipe.sources):
+        if isinstance(source.path, str) and source.path in known and not _present(source.path):
+            # Several sources may be called "rows".
+            same = dict(enumerate(record.sources)).get(position)
+            files = same if same is not None and same.label == source.path else known[source.path]
+            source = replace(source, path=files)
+        sources.append(source)
+    return replace(recipe, source=sources)
+
+
+def _present(label: str) -> bool:
+    # The labels of files and folders are absolute.
+    path = None if could_be_name(label) else local_path(label)
+    try:
+        return path is not None and (path.is_dir() or bool(data_files(path)))
+    except (NotFound, OSError):
+        return False
+
+
+def _record_of(manifest: dict[str, Any]) -> Record:
+    recipe = manifest["recipe"]
+    sources = tuple(map(_files, recipe["sources"]))
+    return Record(manifest["id"], manifest["identity"], sources, _files(recipe["tokenizer"]))
+
+
+def _files(listing: Any) -> Files | None:
+    if listing is None or "files" not in listing:
+        return None
+    files = (File(one["name"], one["digest"], int(one["size"])) for one in listing["files"])
+    return Files(str(listing["path"]), tuple(files))
+
+
+def _listing(files: Files | None) -> dict[str, Any] | None:
+    if files is None:
+        return None
+    listed = [{"name": one.name, "digest": one.digest, "size": one.size} for one in files.files]
+    return {"path": files.label, "files": listed}
+
+
+def _changes(then: Record, now: Record) -> Iterator[str]:
+    explained = []
+    for position, (old, new) in enumerate(zip(then.sources, now.sources, strict=False)):
+        if old is not None and new is not None and (changes := list(_file_changes(old, new))):
+            explained.append(f"sources[{position}].data")
+            yield from changes
+    for where, before, after in _differences("", then.identity, now.identity):
+        if where == "tokenizer":
+            yield "the tokenizer or its chat template has changed"
+        elif where == "pipeline":
+            yield f"this calibfeed builds rows in another way (pipeline {before}, now {after})"
+        elif not where.startswith(tuple(explained)):
+            yield f"{where.removeprefix('options.')} was {_shown(before)} and is {_shown(after)}"
+
+
+def _file_changes(then: Files, now: Files) -> Iterator[str]:
+    old, new = ({file.name: file.digest for file in files.files} for files in (then, now))
+    if list(old.values()) == list(new.values()):
+        return
+    for name in old | new:
+        where = now.label if now.label.endswith(f"/{name}") else f"{name} in {now.label}"
+        if old.get(name) != new.get(name):
+            how = "is new" if name not in old else "is gone" if name not in new else "has changed"
+            yield f"{where} {how}"
+
+
+def _differences(where: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(f"{where}.{key}".lstrip("."), old.get(key), new.get(key))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for position, pair in enumerate(zip(old, new, strict=True)):
+            yield from _differences(f"{where}[{position}]", *pair)
+    elif old != new:
+        yield where, old, new
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"a list of {len(value)}"
+    return "the default" if value is None else f"{value!r:.70}"
