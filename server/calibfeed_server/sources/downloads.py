@@ -1,0 +1,86 @@
+"""Sources at a URL. The file is downloaded whole, and known by its bytes from then on."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from calibfeed.errors import InvalidRequest, NotFound, Unauthorized
+from calibfeed_server.settings import Settings
+from calibfeed_server.sources.access import Access
+from calibfeed_server.sources.addresses import is_under, origin, redact
+from calibfeed_server.sources.presets import load_presets
+from calibfeed_server.sources.remembering import recall
+from calibfeed_server.store.digests import file_digest
+
+if TYPE_CHECKING:
+    from httpx2 import Response
+
+
+def check_allowed(url: str, settings: Settings) -> None:
+    origin(url)
+    if settings.embedded or is_under(url, settings.allow_url):
+        return
+    if all(preset.address != url for preset in load_presets(settings)):
+        raise Unauthorized(
+            f"This server may not fetch {redact(url):.300}. Its operator can allow a prefix with "
+            "--allow-url (CALIBFEED_ALLOW_URL); or download the file and pass its path."
+        )
+
+
+def current_digest(url: str, access: Access, notes: list[str]) -> str:
+    digest, current = recall(["url", url], access, lambda older: _download(url, access, older))
+    if not current:
+        notes.append(
+            f"{redact(url)} could not be reached, so its revision was not checked; the bytes "
+            "downloaded earlier were used."
+        )
+    return digest
+
+
+def local_copy(url: str, digest: str, access: Access) -> Path:
+    """The file, which is downloaded again if it was evicted or damaged."""
+    path = access.uploads.path(digest)
+    with contextlib.suppress(FileNotFoundError):
+        if file_digest(path) == digest:
+            return path
+    found = _download(url, access, has_older=False)
+    access.memo.put(["url", url], found)
+    if found != digest:
+        raise InvalidRequest(
+            f"{redact(url)} has changed: its digest is {found}, not {digest}. Prepare again, "
+            "without revision=, to use the new bytes."
+        )
+    return path
+
+
+def _download(url: str, access: Access, has_older: bool) -> str:
+    # Imported here, as an answer from the memo must not pay for an HTTP client.
+    from calibfeed_server.sources import web
+
+    request = web.Request(
+        url,
+        check=lambda address: check_allowed(address, access.settings),
+        attempts=2 if has_older else web.ATTEMPTS,
+    )
+    return web.get(request, lambda response: _store(response, redact(url), access))
+
+
+def _store(response: "Response", label: str, access: Access) -> str:
+    status = response.status_code
+    if status != 200:
+        kinds = {401: Unauthorized, 403: Unauthorized, 404: NotFound, 410: NotFound}
+        raise kinds.get(status, InvalidRequest)(
+            f"{label} answered HTTP {status}. Check the address, and that it has not expired."
+        )
+    length = response.headers.get("content-length", "")
+    if length.isdecimal():
+        access.settings.enforce("max_upload_bytes", int(length), f"The size of {label}")
+    deadline = time.monotonic() + access.settings.max_build_seconds
+    with access.uploads.receive() as incoming:
+        # Raw bytes: the readers undo gzip themselves, within the limit on decompressed size.
+        for chunk in response.iter_raw():
+            if time.monotonic() > deadline:
+                raise access.settings.exceeded("max_build_seconds", f"Downloading {label}")
+            incoming.write(chunk)
+        return incoming.commit()

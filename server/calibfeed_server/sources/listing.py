@@ -1,0 +1,15 @@
+"""A source's files, ready to be read."""
+
+from dataclasses import dataclass, field
+
+from calibfeed.recipe import Source
+from calibfeed_server.sources.layout import Selection
+from calibfeed_server.sources.shard import Shard
+
+
+@dataclass(frozen=True)
+class Listing:
+    source: Source  # With the reading options that the data set itself declares.
+    shards: dict[str, Shard]  # By name.
+    selections: tuple[Selection, ...]
+    notes: list[str] = field(default_factory=list)

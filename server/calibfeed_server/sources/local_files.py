@@ -1,0 +1,60 @@
+"""Pinned files on this machine: the caller's, downloaded ones, and those under --data-root."""
+
+import contextlib
+import json
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+
+from calibfeed.errors import InvalidRequest
+from calibfeed.recipe import File, Source
+from calibfeed_server.sources import data_root, downloads, layout
+from calibfeed_server.sources.access import Access
+from calibfeed_server.sources.listing import Listing
+from calibfeed_server.sources.pinning import Download, PinnedFiles, ServerFile
+from calibfeed_server.sources.shard import Shard
+
+_LARGEST_STATE_BYTES = 16 * 1024**2
+
+
+@contextlib.contextmanager
+def listed(data: PinnedFiles, source: Source, access: Access) -> Iterator[Listing]:
+    paths = {name: _locate(place, access) for name, place in data.places.items()}
+    _check_unchanged(data, access)
+    for folder, shards in layout.saved_shards(list(paths)).items():
+        state = posixpath.join(folder, layout.STATE_FILE)
+        _check_state(paths[state], shards, f"{state} in {source.label}")
+    names = [name for selection in data.selections for name in selection.names]
+    yield Listing(source, {name: Shard.local(name, paths[name]) for name in names}, data.selections)
+    _check_unchanged(data, access)
+
+
+def _locate(place: File | Download | ServerFile, access: Access) -> Path:
+    if isinstance(place, Download):
+        return downloads.local_copy(place.url, place.digest, access)
+    return access.locate(place) if isinstance(place, File) else place.path
+
+
+def _check_unchanged(data: PinnedFiles, access: Access) -> None:
+    for name, place in data.places.items():
+        if isinstance(place, ServerFile) and (
+            place.path.resolve() != place.path
+            or data_root.digest_of(place.path, access) != place.digest
+        ):
+            raise InvalidRequest(f"{name} changed during the build. Try again once it is complete.")
+
+
+def _check_state(path: Path, shards: list[str], label: str) -> None:
+    """The names in a state.json are compared with the folder's shards, and never opened."""
+    try:
+        with path.open("rb") as file:
+            entries = json.loads(file.read(_LARGEST_STATE_BYTES))["_data_files"]
+        declared = [entry["filename"] for entry in entries]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InvalidRequest(f"{label} is not as `save_to_disk` writes it.") from None
+    present = [posixpath.basename(name) for name in shards]
+    if declared != present:
+        raise InvalidRequest(
+            f"{label} lists the files {declared!r:.300}, but its folder holds {present!r:.300}. "
+            "Save the data set again, or pass a glob of its .arrow files."
+        )

@@ -1,0 +1,72 @@
+"""From a pinned source to its records in sample order. It runs in a worker."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from calibfeed.recipe import Recipe
+from calibfeed_server.records import Record, RecordStream
+from calibfeed_server.sources import local_files, orders
+from calibfeed_server.sources.access import Access
+from calibfeed_server.sources.pinning import Pinned, PinnedFiles
+from calibfeed_server.sources.readers.base import Reading, Spool
+from calibfeed_server.sources.segments import DataFile, Segment, cut
+
+# A slice of a remote source that has no more rows than this is sampled uniformly.
+_SMALL_SLICE_ROWS = 10_000
+# auto-round shuffles these with `datasets`, and all else with Python's `random`.
+_SHUFFLED_BY_NUMPY = ("neelnanda/pile-10k", "madao33/new-title-chinese")
+
+
+@contextlib.contextmanager
+def open_records(
+    pinned: Pinned, access: Access, scratch: Path, recipe: Recipe
+) -> Iterator[RecordStream]:
+    with contextlib.ExitStack() as stack:
+        if isinstance(pinned.data, PinnedFiles):
+            listing = stack.enter_context(local_files.listed(pinned.data, pinned.source, access))
+        else:
+            # Imported here, as a build from local files needs no HTTP client.
+            from calibfeed_server.sources import hub_files
+
+            listing = hub_files.listed(pinned.data, pinned.source, access, scratch, recipe.shuffle)
+        content, index = (
+            Spool(stack.enter_context(tempfile.TemporaryFile(dir=scratch))) for _ in range(2)
+        )
+        reading = Reading(listing.source, access.settings, scratch, content, index, listing.notes)
+        files = {
+            name: DataFile(number, shard, reading)
+            for number, (name, shard) in enumerate(listing.shards.items())
+        }
+        segments = [
+            segment
+            for selection in listing.selections
+            for segment in cut([files[name] for name in selection.names], selection.rows)
+        ]
+        records, sampling = _order(segments, pinned, recipe)
+        yield RecordStream(records, list(files), sampling, reading.notes)
+
+
+def _order(
+    segments: Sequence[Segment], pinned: Pinned, recipe: Recipe
+) -> tuple[Iterator[Record], str]:
+    if not recipe.shuffle:
+        return orders.in_order(segments), "the first records, in order"
+    if recipe.compat == "auto-round":
+        repository = "" if isinstance(pinned.data, PinnedFiles) else pinned.data.name
+        by_numpy = repository.lower() in _SHUFFLED_BY_NUMPY
+        return orders.as_auto_round(segments, recipe.seed, by_numpy), "auto-round's shuffle"
+    if all(segment.file.shard.path for segment in segments) or _is_small_slice(segments):
+        expected = (recipe.num_samples or 0) + recipe.skip
+        first_round = max(expected + expected // 2, 256)
+        return orders.uniform(segments, recipe.seed, first_round), "uniform over all records"
+    return orders.by_shard(segments, recipe.seed), (
+        f"by shard, then by row group or from the start of the file, {orders.LANES} at a time; "
+        "not uniform over all records"
+    )
+
+
+def _is_small_slice(segments: Sequence[Segment]) -> bool:
+    counted = all(segment.stop is not None for segment in segments)
+    return counted and sum(segment.size() for segment in segments) <= _SMALL_SLICE_ROWS

@@ -1,0 +1,189 @@
+"""From what a caller named to data that cannot change. It runs on every Prepare, hit or miss."""
+
+import codecs
+import dataclasses
+import posixpath
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from calibfeed.checks import changed_options
+from calibfeed.errors import InvalidRequest, NotFound
+from calibfeed.recipe import File, Files, Source, check_digest
+from calibfeed_server.sources import data_root, downloads, layout, revisions
+from calibfeed_server.sources.access import Access
+from calibfeed_server.sources.addresses import redact
+from calibfeed_server.sources.formats import format_of
+from calibfeed_server.sources.presets import find_preset, nearest_preset
+from calibfeed_server.sources.splits import parse_split
+
+_READING_OPTIONS = ("format", "encoding", "delimiter", "column_names", "unit", "field")
+_NOT_FILE_ENCODINGS = ("idna", "punycode", "undefined", "unicode-escape", "raw-unicode-escape")
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str = field(repr=False)
+    digest: str
+
+
+@dataclass(frozen=True)
+class ServerFile:
+    path: Path
+    digest: str
+
+
+@dataclass(frozen=True)
+class PinnedFiles:
+    places: dict[str, File | Download | ServerFile]  # By name.
+    selections: tuple[layout.Selection, ...]
+
+
+@dataclass(frozen=True)
+class PinnedRepository:
+    name: str
+    commit: str
+
+
+@dataclass(frozen=True)
+class Pinned:
+    source: Source  # With a preset's options filled in. Its path is only a label.
+    identity: dict[str, Any]  # All about the data and its reading that decides the records.
+    resolved: Source  # Names the same data for good.
+    notes: tuple[str, ...]  # For this caller.
+    data: PinnedFiles | PinnedRepository
+
+
+def pin(source: Source, access: Access) -> Pinned:
+    if isinstance(source.path, Files):
+        _refuse_options(source, "config", "revision")
+        files = {file.name: file for file in source.path.files}
+        return _pin_files(source, list(files), files.__getitem__, [])
+    if not isinstance(source.path, str):
+        raise InvalidRequest("A server takes a source as uploaded files or as a name.")
+    name = source.path
+    preset = find_preset(name.removeprefix("preset://"), access.settings)
+    if preset:
+        return _pin_address(preset.fill(source), preset.name, access)
+    if name.startswith("preset://") or "/" not in name or ("://" not in name and format_of(name)):
+        raise NotFound(
+            f"{redact(name)!r:.200} is not a file, a folder or a preset."
+            f"{nearest_preset(name.removeprefix('preset://'), access.settings)} "
+            "`calibfeed presets` lists the presets; a Hub id is ORG/NAME or hf://NAME."
+        )
+    try:
+        return _pin_address(source, redact(name), access)
+    except NotFound as error:
+        hint = "" if "://" in name else nearest_preset(name, access.settings)
+        raise NotFound(f"{error}{hint}") from None
+
+
+def _pin_address(source: Source, label: str, access: Access) -> Pinned:
+    scheme, mark, _ = source.label.partition("://")
+    if not mark or scheme == "hf":
+        pinned = _pin_repository(source, access)
+    elif scheme == "data":
+        pinned = _pin_server_files(source, access)
+    elif scheme.lower() in ("http", "https"):
+        pinned = _pin_url(source, access)
+    else:
+        raise InvalidRequest(
+            f"{label!r:.200} cannot be read: an address starts with https://, http://, hf://, "
+            "data:// or preset://."
+        )
+    return dataclasses.replace(pinned, source=dataclasses.replace(pinned.source, path=label))
+
+
+def _pin_repository(source: Source, access: Access) -> Pinned:
+    name = source.label.removeprefix("hf://datasets/").removeprefix("hf://")
+    split = "+".join(map(str, parse_split(source.split))) if source.split else None
+    reading = _reading(source)
+    revision = revisions.resolve("dataset", name, source.revision, access)
+    identity = {"commit": revision.commit, "config": source.config, "split": split, **reading}
+    return Pinned(
+        source,
+        {key: value for key, value in identity.items() if value is not None},
+        dataclasses.replace(source, path=f"hf://{name}", revision=revision.commit),
+        (revision.note,) if revision.note else (),
+        PinnedRepository(name, revision.commit),
+    )
+
+
+def _pin_server_files(source: Source, access: Access) -> Pinned:
+    _refuse_options(source, "config", "revision")
+    paths = data_root.find(source.label, access)
+
+    def place(name: str) -> ServerFile:
+        return ServerFile(paths[name], data_root.digest_of(paths[name], access))
+
+    return _pin_files(source, list(paths), place, [])
+
+
+def _pin_url(source: Source, access: Access) -> Pinned:
+    url = source.label
+    downloads.check_allowed(url, access.settings)
+    source = dataclasses.replace(source, path=redact(url))
+    _refuse_options(source, "config")
+    notes: list[str] = []
+    digest = check_digest(source.revision or downloads.current_digest(url, access, notes))
+    name = posixpath.basename(unquote(urlsplit(url).path)) or source.label
+    pinned = _pin_files(source, [name], lambda _: Download(url, digest), notes)
+    return dataclasses.replace(pinned, resolved=dataclasses.replace(source, revision=digest))
+
+
+def _pin_files(
+    source: Source,
+    names: list[str],
+    place: Callable[[str], File | Download | ServerFile],
+    notes: list[str],
+) -> Pinned:
+    selections = layout.select(names, source, notes)
+    used = [name for selection in selections for name in selection.names]
+    states = [posixpath.join(folder, layout.STATE_FILE) for folder in layout.saved_shards(names)]
+    places = {name: place(name) for name in (*used, *states)}
+    parts = [
+        {
+            "files": [
+                {"digest": places[name].digest, "format": source.format or format_of(name)}
+                for name in selection.names
+            ],
+            **({"rows": str(selection.rows)} if str(selection.rows) else {}),
+        }
+        for selection in selections
+    ]
+    identity = {"parts": parts, **_reading(source)}
+    identity.pop("format", None)
+    return Pinned(source, identity, source, tuple(notes), PinnedFiles(places, selections))
+
+
+def _reading(source: Source) -> dict[str, Any]:
+    options = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in changed_options(source).items()
+        if name in _READING_OPTIONS
+    }
+    if source.encoding:
+        options["encoding"] = _canonical_encoding(source.encoding)
+    return options
+
+
+def _canonical_encoding(encoding: str) -> str:
+    try:
+        name = codecs.lookup(encoding).name
+        "a".encode(name)
+    except (LookupError, ValueError):
+        name = "undefined"
+    if name in _NOT_FILE_ENCODINGS:
+        raise InvalidRequest(
+            f"encoding={encoding!r:.80} is not a text encoding. Examples are 'utf-8', 'utf-16', "
+            "'cp1252', 'cp1251', 'gb18030' and 'shift_jis'."
+        )
+    return name
+
+
+def _refuse_options(source: Source, *names: str) -> None:
+    for name in names:
+        if getattr(source, name) is not None:
+            raise InvalidRequest(f"{name}= is for Hub data sets, and {source.label} is not one.")

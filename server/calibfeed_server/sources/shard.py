@@ -1,0 +1,18 @@
+"""One data file, wherever it lies. Readers know a file only through this."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    open: Callable[[], BinaryIO]  # Each call gives a new seekable reader.
+    path: Path | None = None  # None for a remote file, of which little should be read.
+
+    @classmethod
+    def local(cls, name: str, path: Path) -> "Shard":
+        return cls(name, functools.partial(path.open, "rb"), path)
