@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from harness.tables import flip_byte, publish
+from harness.stored import flip_byte, publish
 
 from calibfeed.errors import InvalidRequest, LimitExceeded, NotFound
 from calibfeed_server.settings import Settings

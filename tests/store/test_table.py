@@ -1,7 +1,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from harness.tables import row
+from harness.stored import row
 
 from calibfeed.errors import LimitExceeded
 from calibfeed_server.settings import Settings

@@ -1,0 +1,68 @@
+"""Small recipes with known rows, and callers that speak gRPC without the client's retries."""
+
+import contextlib
+import hashlib
+import json
+import random
+
+import grpc
+import numpy as np
+
+import calibfeed
+from calibfeed.v1 import dataset_pb2, service_pb2_grpc
+from harness.models import SMOL
+
+
+def token_file(path, rows=16, length=32, seed=0):
+    """Writes pre-tokenized rows, so the right table is known without a tokenizer."""
+    rng = np.random.default_rng(random.Random(seed).getrandbits(32))
+    ids = rng.integers(100, 49_000, (rows, length)).tolist()
+    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids))
+    return ids
+
+
+def all_of(path, **options):
+    """The recipe that gives `token_file`'s rows."""
+    options = {"num_samples": None, "shuffle": False, **options}
+    return calibfeed.Recipe(path, tokenizer=SMOL, **options)
+
+
+def rows_of(dataset, **options):
+    return [row for batch in dataset.numpy(**options) for row in batch["input_ids"].tolist()]
+
+
+def stored_files(cache_dir):
+    """Tables, uploads and work in progress."""
+    folders = ("tables", "uploads", "tmp", "locks", "damaged")
+    return sorted(path for name in folders for path in (cache_dir / name).rglob("*"))
+
+
+@contextlib.contextmanager
+def raw_stub(server):
+    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+    with grpc.insecure_channel(server.address, options) as channel:
+        yield service_pb2_grpc.CalibfeedServiceStub(channel)
+
+
+def raw_upload(stub, data):
+    digest = hashlib.sha256(data).hexdigest()
+    stub.Upload(iter([dataset_pb2.UploadRequest(digest=digest, size=len(data), data=data)]))
+    return digest
+
+
+def prepare_request(data, name="rows.jsonl", **options):
+    file = {"name": name, "digest": hashlib.sha256(data).hexdigest(), "size": len(data)}
+    recipe = {
+        "sources": [{"location": {"files": {"files": [file]}}}],
+        "tokenizer": {"name": SMOL},
+        "num_samples": 0,
+        "shuffle": False,
+    }
+    return dataset_pb2.PrepareRequest(recipe=recipe | options)
+
+
+def python_hook(folder, code):
+    """Variables that make a Python process run `code` as it starts."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": str(folder)}

@@ -1,0 +1,60 @@
+import hashlib
+import os
+import threading
+
+import grpc
+import pytest
+from harness.jobs import prepare_request, raw_stub, raw_upload
+from harness.server import wait_for
+
+from calibfeed.v1.dataset_pb2 import UploadRequest
+
+
+def sha(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+@pytest.mark.parametrize(
+    ("pieces", "message"),
+    [
+        ([], "starts with a message"),
+        ([UploadRequest(digest=sha(b"right"), size=5, data=b"wrong")], "have the digest"),
+        ([UploadRequest(digest=sha(b"right"), size=5, data=b"ri")], "have the digest"),
+        ([UploadRequest(digest=sha(b"right"), size=2, data=b"right")], "longer than"),
+        ([UploadRequest(digest="../" + "0" * 61, size=1, data=b"x")], "not a SHA-256"),
+    ],
+)
+def test_wrong_bytes_cannot_be_planted_under_a_digest(server, pieces, message):
+    with raw_stub(server) as stub:
+        with pytest.raises(grpc.RpcError, match=message) as refusal:
+            stub.Upload(iter(pieces))
+        assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+        (answer,) = stub.Prepare(prepare_request(b"right"))
+    assert list(answer.missing.digests) == [sha(b"right")]
+
+
+def test_a_stored_file_cannot_be_overwritten(server):
+    data = os.urandom(100)
+    with raw_stub(server) as stub:
+        digest = raw_upload(stub, data)
+        stub.Upload(iter([UploadRequest(digest=digest, size=5, data=b"other")]))
+    assert (server.cache_dir / "uploads" / digest).read_bytes() == data
+
+
+def test_a_second_sender_takes_over_from_one_who_leaves(server):
+    data, leave = os.urandom(200_000), threading.Event()
+
+    def half():
+        yield UploadRequest(digest=sha(data), size=len(data), data=data[:100_000])
+        leave.wait(120)
+
+    with raw_stub(server) as stub:
+        first = stub.Upload.future(half())
+        wait_for(lambda: list(server.cache_dir.glob("tmp/*/upload")))
+        whole = UploadRequest(digest=sha(data), size=len(data), data=data)
+        second = stub.Upload.future(iter([whole]))
+        first.cancel()
+        leave.set()
+        second.result()
+    assert (server.cache_dir / "uploads" / sha(data)).read_bytes() == data
+    assert not list(server.cache_dir.glob("tmp/*/upload"))
