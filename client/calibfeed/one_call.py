@@ -33,10 +33,10 @@ def loader(
     `Recipe`.
     """
     recipe, for_loader = _split(source, options)
-    # A mistake in these must not cost a build.
-    loader_options(for_loader)
-    require_torch()
     connection = Connection.to(server, auth_token=auth_token, tls=tls, timeout=timeout)
+    # A mistake in these must not cost a build.
+    loader_options(for_loader).check_server(embedded=connection.embedded)
+    require_torch()
     dataset = Calls(connection, Dataset).prepare(recipe, lambda: importlib.import_module("torch"))
     return dataset.loader(**for_loader)
 

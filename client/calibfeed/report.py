@@ -24,9 +24,11 @@ class Report(dict[str, Any]):
     def _lines(self) -> Iterator[str]:
         yield _counts(self)
         for source in self.get("sources", ()):
-            name = source.get("source") or source.get("label") or "source"
             form = f" ({source['form']})" if source.get("form") else ""
-            yield f"  {name}{form}: {_counts(source)}"
+            yield f"  {source['name']}{form}: {_counts(source)}"
+            if left_out := source.get("columns_left_out"):
+                yield f"    columns left out: {', '.join(left_out)}"
+            yield from (f"    {note}" for note in source.get("notes", ()))
         for finding in self.get("findings", ()):
             yield f"! {finding['message']} {finding['remedy']}"
 

@@ -1,6 +1,5 @@
 """A recipe together with what it once gave, so that it gives the same or says why not."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Protocol, TypeVar
@@ -84,15 +83,7 @@ def stated_options(recipe: Recipe) -> dict[str, Any]:
 
 def reproduce(recipe: RecordedRecipe, prepare: Callable[[Recipe], T]) -> T:
     record = recipe.record
-    plain = _with_recorded_sources(recipe.plain(), record)
-    table = None
-    if record.tokenizer is not None and record.tokenizer.label == plain.tokenizer:
-        # A loaded tokenizer may have been changed in memory, so the files that were saved from it
-        # come before its name.
-        with contextlib.suppress(NotFound):
-            if could_be_name(plain.tokenizer) or not _present(plain.tokenizer):
-                table = prepare(replace(plain, tokenizer=record.tokenizer))
-    table = table or prepare(plain)
+    table = _prepare_with_tokenizer(_with_recorded_sources(recipe.plain(), record), record, prepare)
     if table.id != record.id:
         changes = list(_changes(record, _record_of(table.manifest)))
         more = ["and more"] if len(changes) > _MOST_CHANGES else []
@@ -102,6 +93,20 @@ def reproduce(recipe: RecordedRecipe, prepare: Callable[[Recipe], T]) -> T:
             "accept that, remove the 'recorded' section from the recipe file."
         )
     return table
+
+
+def _prepare_with_tokenizer(recipe: Recipe, record: Record, prepare: Callable[[Recipe], T]) -> T:
+    files = record.tokenizer
+    if files is None or files.label != recipe.tokenizer or _present(files.label):
+        return prepare(recipe)
+    try:
+        # A loaded tokenizer may have been changed in memory, so the files that were saved from it
+        # come before its Hub id.
+        return prepare(replace(recipe, tokenizer=files))
+    except NotFound:
+        if not could_be_name(files.label):
+            raise
+    return prepare(recipe)
 
 
 def _with_recorded_sources(recipe: Recipe, record: Record) -> Recipe:

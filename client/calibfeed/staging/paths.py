@@ -5,13 +5,15 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from calibfeed.checks import suggestion
 from calibfeed.errors import InvalidRequest, NotFound
 
 _ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", re.ASCII)
+# NUL, and the lone surrogates that do not stand for a byte of a file name.
+_NOT_IN_A_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 _FILE_ENDING = re.compile(
     r"\.(jsonl?|ndjson|parquet|pq|arrow|feather|csv|tsv|te?xt|md|raw|ya?ml|model|gz|zstd?|bz2|xz"
     r"|zip|xlsx?|pkl|pt)$",
@@ -35,12 +37,12 @@ def could_be_name(given: object) -> bool:
 def local_path(given: str | os.PathLike[str]) -> Path | None:
     """The absolute path that `given` means, present or not. None for what the server must find."""
     text = os.fspath(given)
-    if "\0" in text:
-        raise InvalidRequest(f"{text!r:.200} holds a NUL character, which no path or name can.")
     if text.startswith("file://"):
-        text = unquote(urlsplit(text.replace("[", "%5B").replace("]", "%5D")).path)
+        text = unquote(text.removeprefix("file://"), errors="surrogateescape")
     elif _ADDRESS.match(text):
         return None
+    if _NOT_IN_A_PATH.search(text):
+        raise InvalidRequest(f"{text!r:.200} holds a character that no path or name can.")
     # Not normalised, since "link/.." is not the folder that holds the link.
     base = given.folder if isinstance(given, Beside) else ""
     path = Path(base, os.path.expanduser(text)).absolute()
