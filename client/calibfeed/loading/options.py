@@ -6,7 +6,7 @@ from typing import Any, cast
 from calibfeed.checks import check_options, one_of, option, strings, whole
 from calibfeed.loading.placement import check_device, check_dtype
 from calibfeed.loading.ranks import find_share
-from calibfeed.wire.plan import Plan
+from calibfeed.wire.plan import COLLATIONS, Plan
 
 _column = one_of("labels", "position_ids", "row_id", "is_repeat")
 
@@ -26,7 +26,7 @@ class LoaderOptions(Plan):
     dp_size: int = option(cast(int, None), whole(1))
     group_size: int = option(1, whole(1))
     mesh: Any = option(None, lambda name, value: value)  # `find_share` checks it.
-    collate: str = option("pad", one_of("pad", "flatten", "truncate"))
+    collate: str = option("pad", one_of(*COLLATIONS))
     padding_side: str | None = option(None, one_of("left", "right"))
     extra_columns: tuple[str, ...] = option((), _columns)
     device: Any = option(None, check_device)

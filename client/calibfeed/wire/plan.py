@@ -6,6 +6,12 @@ from typing import Any
 from calibfeed.checks import check_options, one_of, option, string, whole
 from calibfeed.errors import InvalidRequest
 
+# The first of each is the default.
+STATIC_LAYOUTS = ("contiguous", "strided", "balanced")
+TAILS = ("uneven", "drop", "pad")
+ORDERS = ("stored", "shuffled", "longest_first")
+COLLATIONS = ("pad", "flatten", "truncate")
+
 # A dynamic Fetch claims its batches in one transaction, which other jobs wait for.
 MOST_CLAIMS = 1024
 
@@ -37,9 +43,9 @@ class Plan:
     batch_size: int = option(1, whole(1))
     dp_rank: int = option(0, whole(0))
     dp_size: int = option(1, whole(1))
-    layout: str = option("contiguous", one_of("contiguous", "strided", "balanced", "dynamic"))
-    tail: str = option("uneven", one_of("uneven", "drop", "pad"))
-    order: str = option("stored", one_of("stored", "shuffled", "longest_first"))
+    layout: str = option("contiguous", one_of(*STATIC_LAYOUTS, "dynamic"))
+    tail: str = option("uneven", one_of(*TAILS))
+    order: str = option("stored", one_of(*ORDERS))
     job: str | None = option(None, label)
     task: str = option("default", label)
 
