@@ -13,7 +13,8 @@ def redact(address: str) -> str:
     """Without user, password, query and fragment. Takes any string, well formed or not."""
     scheme, mark, rest = address.partition("://")
     if not mark or scheme in ("data", "hf", "preset"):
-        return address
+        # It may be a URL that lacks its scheme, but a lone '?' belongs to a glob.
+        return re.sub(r"^[^/:@]*:[^/@]*@|\?[^/?]*=.*", "", address, flags=re.DOTALL)
     rest = re.split(r"[?#]", rest, maxsplit=1)[0] if _has_plain_host(rest) else _after_user(rest)
     host, slash, path = rest.partition("/")
     return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"

@@ -98,6 +98,6 @@ class _Walk:
             yield from self._match(path, parts[1:], above)
         for child in path.iterdir():
             hidden = child.name.startswith(".") and not parts[0].startswith(".")
-            if not hidden and fnmatch.fnmatchcase(child.name, parts[0]):
-                if not (deep and parts[1:]) or child.is_dir():
-                    yield from self._match(child, parts if deep else parts[1:], above | {real})
+            leads_on = not (deep and parts[1:]) or child.is_dir()
+            if leads_on and not hidden and fnmatch.fnmatchcase(child.name, parts[0]):
+                yield from self._match(child, parts if deep else parts[1:], above | {real})

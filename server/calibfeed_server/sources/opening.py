@@ -7,7 +7,7 @@ from pathlib import Path
 
 from calibfeed.recipe import Recipe
 from calibfeed_server.records import Record, RecordStream
-from calibfeed_server.sources import local_files, orders
+from calibfeed_server.sources import auto_round, local_files, orders
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.pinning import Pinned, PinnedFiles
 from calibfeed_server.sources.readers.base import Reading, Spool
@@ -15,8 +15,6 @@ from calibfeed_server.sources.segments import DataFile, Segment, cut
 
 # A slice of a remote source that has no more rows than this is sampled uniformly.
 _SMALL_SLICE_ROWS = 10_000
-# auto-round shuffles these with `datasets`, and all else with Python's `random`.
-_SHUFFLED_BY_NUMPY = ("neelnanda/pile-10k", "madao33/new-title-chinese")
 
 
 @contextlib.contextmanager
@@ -34,7 +32,9 @@ def open_records(
         content, index = (
             Spool(stack.enter_context(tempfile.TemporaryFile(dir=scratch))) for _ in range(2)
         )
-        reading = Reading(listing.source, access.settings, scratch, content, index, listing.notes)
+        reading = Reading(
+            listing.source, recipe.compat, access.settings, scratch, content, index, listing.notes
+        )
         files = {
             name: DataFile(number, shard, reading)
             for number, (name, shard) in enumerate(listing.shards.items())
@@ -54,9 +54,7 @@ def _order(
     if not recipe.shuffle:
         return orders.in_order(segments), "the first records, in order"
     if recipe.compat == "auto-round":
-        repository = "" if isinstance(pinned.data, PinnedFiles) else pinned.data.name
-        by_numpy = repository.lower() in _SHUFFLED_BY_NUMPY
-        return orders.as_auto_round(segments, recipe.seed, by_numpy), "auto-round's shuffle"
+        return auto_round.shuffled(segments, pinned, recipe.seed), "auto-round's shuffle"
     if all(segment.file.shard.path for segment in segments) or _is_small_slice(segments):
         expected = (recipe.num_samples or 0) + recipe.skip
         first_round = max(expected + expected // 2, 256)

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -34,20 +33,7 @@ def in_order(segments: Sequence[Segment]) -> Iterator[Record]:
 def uniform(segments: Sequence[Segment], seed: int, expected: int) -> Iterator[Record]:
     """`expected` only sizes the first round of reading."""
     key = derive(seed, "records")
-    return _at(segments, lambda total: lazy_permutation(total, key, expected))
-
-
-def as_auto_round(segments: Sequence[Segment], seed: int, by_numpy: bool) -> Iterator[Record]:
-    def order(total: int) -> Iterator[Positions]:
-        if by_numpy:
-            positions = np.random.default_rng(seed).permutation(total)
-        else:
-            shuffled = list(range(total))
-            random.Random(seed).shuffle(shuffled)
-            positions = np.array(shuffled, np.int64)
-        yield from np.split(positions, [1024 << 2 * step for step in range(12)])
-
-    return _at(segments, order)
+    return at_positions(segments, lambda total: lazy_permutation(total, key, expected))
 
 
 def lazy_permutation(count: int, key: int, first_round: int) -> Iterator[Positions]:
@@ -66,9 +52,10 @@ def lazy_permutation(count: int, key: int, first_round: int) -> Iterator[Positio
         low, size = high, size * 4
 
 
-def _at(
+def at_positions(
     segments: Sequence[Segment], order: Callable[[int], Iterable[Positions]]
 ) -> Iterator[Record]:
+    """`order` takes the number of records, and gives their positions, a round at a time."""
     starts = np.cumsum([0, *(segment.size() for segment in segments)])
     held = max((segment.file.reader.held_bytes() for segment in segments), default=0.0)
     most = max(int(_HELD_BYTES / max(held, 1.0)), 1)

@@ -92,8 +92,10 @@ def _attempt(request: Request, read: Callable[[httpx2.Response], T]) -> T:
         raise _Transient(cause or "no connection could be made", unreachable=True) from None
     except httpx2.HTTPError as error:
         raise _Transient(f"the connection broke ({type(error).__name__})") from None
-    except (httpx2.InvalidURL, UnicodeError):
-        raise InvalidRequest(f"{redact(request.url)!r:.200} is not a valid address.") from None
+    except (httpx2.InvalidURL, ValueError):
+        raise InvalidRequest(
+            f"{redact(request.url)!r:.200} is not a valid address, or redirects to one that is not."
+        ) from None
 
 
 def _refusal(response: httpx2.Response) -> _Transient:

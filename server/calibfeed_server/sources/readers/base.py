@@ -39,6 +39,7 @@ class Spool:
 @dataclass(frozen=True)
 class Reading:
     source: Source
+    compat: str | None
     settings: Settings
     scratch: Path
     content: Spool  # Text that had to be decompressed, converted or downloaded.

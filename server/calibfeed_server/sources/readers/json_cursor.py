@@ -54,7 +54,7 @@ class Cursor:
         """Stops before each item of a list. The caller must consume the item."""
         return self._members("]")
 
-    def keys(self) -> Iterator[str]:
+    def names(self) -> Iterator[str]:
         """Stops before each value of an object. The caller must consume the value."""
         for _ in self._members("}"):
             if self.peek() != '"':
@@ -70,7 +70,7 @@ class Cursor:
             for _ in self.items():
                 self._value()
         elif kind == "{" and depth < 2:
-            for _ in self.keys():
+            for _ in self.names():
                 self.skip(depth + 1)
         else:
             self._value()

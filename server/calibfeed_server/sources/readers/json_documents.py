@@ -1,18 +1,19 @@
 """JSON files: an array of records, an object around one, or records one after another."""
 
 import functools
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from calibfeed.checks import suggestion
 from calibfeed.errors import InvalidRequest
+from calibfeed_server.sources.readers.base import fold
 from calibfeed_server.sources.readers.json_cursor import Cursor
 from calibfeed_server.sources.readers.json_values import DECODER, parse_json
 from calibfeed_server.sources.readers.spans import Piece, SpanReader
 from calibfeed_server.sources.readers.text import Text
 
 _MOST_NAMES = 20
+_EVERY_KEY = "*"
 
 
 def has_record_lines(text: Text, named_jsonl: bool) -> bool:
@@ -83,13 +84,13 @@ class JsonReader(SpanReader):
         else:
             where = cursor.where
             keys = []
-            for key in cursor.keys() if kind == "{" else ():
+            for key in cursor.names() if kind == "{" else ():
                 keys.append(key)
-                if key == path[0]:
+                if path[0] in (key, _EVERY_KEY):
                     yield from self._descend(cursor, path[1:], depth + 1)
                 else:
                     cursor.skip()
-            if path[0] not in keys:
+            if path[0] not in keys and (kind != "{" or path[0] != _EVERY_KEY):
                 raise InvalidRequest(
                     f"{where}: field= asks for {path[0]!r:.80}, but the keys here are "
                     f"{keys[:_MOST_NAMES]}.{suggestion(path[0], keys)}"
@@ -102,29 +103,42 @@ class JsonReader(SpanReader):
         cursor = Cursor(self.text.chunks(), self)
         if cursor.peek() != "{":
             return []
-        lists, is_record = self._survey(cursor)
-        if cursor.peek() or is_record or not lists:
+        shape = _Shape(cursor, self.reading.named_columns() or {"text"})
+        if cursor.peek() or shape.is_record:
             return []
-        if len(lists) > 1:
+        if len(shape.lists) > 1:
             raise InvalidRequest(
                 f"{self.shard.name} has several lists that could hold the records: "
-                f"{', '.join(lists[:_MOST_NAMES])}. Choose one, as in field={lists[0]!r}."
+                f"{', '.join(shape.lists)}. Choose one, as in field={shape.lists[0]!r}."
             )
-        self.reading.note(f"The records of {self.shard.name} were taken from {lists[0]!r}.")
-        return lists
+        by_id = shape.kinds == {'"'} and (shape.numbered or self.reading.compat is not None)
+        path = shape.lists or ([_EVERY_KEY] if by_id or shape.kinds == {"{"} else [])
+        if path:
+            self.reading.note(f"The records of {self.shard.name} are those of field={path[0]!r}.")
+        return path
 
-    def _survey(self, cursor: Cursor) -> tuple[list[str], bool]:
-        """An object's keys that hold lists of records, and whether it is a record itself."""
-        lists, is_record = [], False
-        columns = self.reading.named_columns() or {"text"}
-        for key in cursor.keys():
-            if cursor.peek() != "[":
-                is_record |= cursor.peek() == '"' and key.strip().casefold() in columns
+
+class _Shape:
+    """What the values of a document's outer object are like."""
+
+    def __init__(self, cursor: Cursor, text_columns: set[str]) -> None:
+        self.lists: list[str] = []  # The keys that hold lists of records.
+        self.kinds: set[str] = set()  # The first character of each value.
+        self.numbered = True  # Whether each key has a digit, as an id does.
+        self.is_record = False
+        for key in cursor.names():
+            kind = cursor.peek()
+            self.kinds.add(kind)
+            self.numbered &= any(map(str.isdigit, key))
+            self.is_record |= kind == '"' and fold(key) in text_columns
+            if kind == "[":
+                self._see_list(key, cursor)
+            else:
                 cursor.skip()
-                continue
-            for number, _ in enumerate(cursor.items()):
-                data = cursor.piece()[2]
-                if number == 0 and data[:1] in b'{["':
-                    lists.append(key)
-                    is_record |= _is_turn(json.loads(data.decode("latin-1"), strict=False))
-        return lists, is_record
+
+    def _see_list(self, key: str, cursor: Cursor) -> None:
+        for number, _ in enumerate(cursor.items()):
+            data = cursor.piece()[2]
+            if number == 0 and data[:1] in b'{["' and len(self.lists) < _MOST_NAMES:
+                self.lists.append(key)
+                self.is_record |= _is_turn(DECODER.decode(data.decode("latin-1")))

@@ -10,12 +10,19 @@ from dataclasses import dataclass
 from calibfeed.errors import InvalidRequest
 from calibfeed_server.sources.readers.base import Reading, fold
 
+# What Markdown puts around a table that was copied from a chat or a web page.
+FENCE = re.compile(r"```\w*\s*")
+
 _SEPARATORS = ",\t;|"
 _ROWS_SEEN = 200
 _MOST_TITLE_ROWS = 20
 _LONGEST_NAME = 60
 _USUAL_NAMES = frozenset(
-    ["text", "content", "prompt", "completion", "question", "answer", "instruction", "input", "output", "response", "messages", "conversations", "input_ids", "sentence", "caption", "article", "document", "body", "code"]
+    {
+        *("text", "content", "sentence", "caption", "article", "document", "body", "code"),
+        *("prompt", "completion", "question", "answer", "instruction", "input", "output"),
+        *("response", "messages", "conversations", "input_ids"),
+    }
 )
 _DATA = re.compile(r"[-+$€£]?\d[\d.,:/ -]*%?|.*\s.*[.!?]|.*[。！？]", re.DOTALL)
 
@@ -25,6 +32,7 @@ class Header:
     delimiter: str
     names: tuple[str, ...]  # Empty for a column without a name.
     last_line: int  # The rows start after it.
+    spaced: bool = False  # Whether a space after a separator belongs to the separator.
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,12 @@ def find_header(head: str, is_all: bool, default: str, name: str, reading: Readi
         )
     if row is not rows[0]:
         reading.note(f"The header of {name} is on line {row.last_line}; those above were left out.")
-    return Header(delimiter, _unique(tuple(row.cells[: row.width]), name), row.last_line)
+    cells = row.cells[: row.width]
+    # Names with spaces on both sides were padded by themselves, which says nothing of the rows.
+    spaced = len(cells) > 1 and all(re.fullmatch(r" \S(.*\S)?", cell) for cell in cells[1:])
+    if spaced:
+        cells = [cell.lstrip(" ").strip('"') for cell in cells]
+    return Header(delimiter, _unique(tuple(cells), name), row.last_line, spaced)
 
 
 def _rows(head: str, is_all: bool, delimiter: str) -> list[_Row]:
@@ -73,7 +86,11 @@ def _rows(head: str, is_all: bool, delimiter: str) -> list[_Row]:
     lines = (line.replace("\r", "").replace("\0", "") for line in io.StringIO(head, newline="\n"))
     reader = csv.reader(lines, delimiter=delimiter)
     found = (_Row(cells, reader.line_num) for cells in reader)
-    rows = list(itertools.islice((row for row in found if row.width), _ROWS_SEEN))
+    rows = list(
+        itertools.islice(
+            (row for row in found if row.width and not FENCE.fullmatch(row.cells[0])), _ROWS_SEEN
+        )
+    )
     return rows if is_all or len(rows) < 2 else rows[:-1]
 
 

@@ -4,13 +4,13 @@ import collections
 import csv
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from calibfeed_server.sources.readers.base import BadRecord
 from calibfeed_server.sources.readers.lines import each_line
 from calibfeed_server.sources.readers.spans import Piece, SpanReader
-from calibfeed_server.sources.readers.table_headers import Header, find_header
+from calibfeed_server.sources.readers.table_headers import FENCE, Header, find_header
 
 # The server's own limit on a record applies instead.
 csv.field_size_limit(sys.maxsize)
@@ -41,6 +41,8 @@ class CsvReader(SpanReader):
             if line <= header.last_line:
                 header_text = data.rstrip(b"\r")
                 continue
+            if data.startswith(b"```") and FENCE.fullmatch(_plain(data)):
+                continue
             if b'"' in data:
                 piece = self._quoted_row(piece, lines)
             if piece[2].strip(filler) and not self._repeats(piece[2], header_text):
@@ -64,7 +66,7 @@ class CsvReader(SpanReader):
                 yield _plain(piece[2])
 
         try:
-            next(csv.reader(texts(), delimiter=self._header.delimiter, strict=True))
+            self._split(texts())
         except csv.Error:
             lines.put_back(taken[1:])
             return first
@@ -91,16 +93,23 @@ class CsvReader(SpanReader):
         if width == 1 and not text.startswith('"') and not self.reading.source.delimiter:
             # With one column there is no separator, so a comma is text.
             return [text.removesuffix(delimiter) if self._pads_rows else text]
-        if '"' not in text:
+        if '"' not in text and not self._header.spaced:
             return text.split(delimiter)
         try:
-            return next(csv.reader([text], delimiter=delimiter, strict=True))
+            first, *rest = self._split([text])
+            # The reader also skips the spaces that start a row, but they follow no separator.
+            indent = len(text) - len(text.lstrip(" ")) if self._header.spaced else 0
+            return [" " * indent + first, *rest]
         except csv.Error:
             pass
         # Tables with tabs or bars are often written without quoting, so a quote is text.
         if delimiter in "\t|" and text.count(delimiter) == width - 1:
             return text.split(delimiter)
         raise BadRecord('a quoted cell is not closed, or has a quote that is not doubled ("")')
+
+    def _split(self, lines: Iterable[str]) -> list[str]:
+        delimiter, spaced = self._header.delimiter, self._header.spaced
+        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True))
 
     @functools.cached_property
     def _pads_rows(self) -> bool:

@@ -1,0 +1,129 @@
+"""Files as people, editors and spreadsheets save them."""
+
+import codecs
+
+import pytest
+
+from calibfeed.errors import InvalidRequest
+
+CLEAN = 'text,label\nLe café d’été,007\n"a, ""b""\nc",NA\n 1.50 ,\n'
+ROWS = [
+    {"text": "Le café d’été", "label": "007"},
+    {"text": 'a, "b"\nc', "label": "NA"},
+    {"text": " 1.50 ", "label": ""},
+]
+TEXTS = {
+    "a.csv": (CLEAN, ROWS),
+    "a.jsonl": ('"Le café"\n"d’été"\n', ["Le café", "d’été"]),
+    "a.json": ('[\n"Le café",\n"d’été"]\n', ["Le café", "d’été"]),
+    "a.txt": ("Le café\nd’été\n", ["Le café", "d’été"]),
+}
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("name", TEXTS)
+def test_encodings_and_line_ends_change_nothing(bench, name, newline):
+    text, expected = TEXTS[name]
+    text = text.replace("\n", newline)
+    encodings = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+    for data in (*map(text.encode, encodings), codecs.BOM_UTF16_BE + text.encode("utf-16-be")):
+        assert bench.both_ways({name: data}) == expected
+    assert bench.both_ways({name: text.encode("mac_roman")}, encoding="mac_roman") == expected
+
+
+def test_reading_as_windows_1252_is_noted(bench):
+    assert bench.values({"a.txt": "Größe: 5 €".encode("cp1252")}) == ["Größe: 5 €"]
+    assert "Windows-1252" in bench.stream.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Привет, как дела", "cp1251"),
+        ("Příliš žluťoučký kůň", "cp1250"),
+        ("Zażółć gęślą jaźń", "cp1250"),
+        ("Bugün hava çok güzel değil mi", "cp1254"),
+        ("Καλημέρα κόσμε", "cp1253"),
+        ("今天的天气很好，我们去公园", "gb18030"),
+        ("今日はいい天気ですね", "shift_jis"),
+        ("Le café d’été à Noël", "mac_roman"),
+    ],
+)
+def test_an_unclear_code_page_asks_for_encoding(bench, text, encoding):
+    files = {"a.txt": f"{text}\n".encode(encoding)}
+    with pytest.raises(InvalidRequest, match=r"a\.txt is not UTF-8.*encoding="):
+        bench.records(files)
+    assert bench.both_ways(files, encoding=encoding) == [text]
+
+
+def test_a_stray_byte_spoils_only_its_record(bench):
+    first, bad, last = bench.both_ways({"a.txt": "été\n".encode() + b"a\xe9b\nc"})
+    assert (first, last) == ("été", "c")
+    assert "not valid UTF-8" in bad
+    lone = "a\nb\ud800c\nd".encode("utf-16", "surrogatepass")
+    assert [bool(r.problem) for r in bench.records({"a.txt": lone})] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.replace(",", ";").replace("a;", "a,"),
+        CLEAN.replace(",", "\t").replace("a\t", "a,"),
+        CLEAN.replace(",", "|").replace("a|", "a,"),
+        "sep=;\r\n" + CLEAN.replace(",", ";").replace("a;", "a,"),
+        "My export\n\n" + CLEAN,
+        "My export,\n,\n" + CLEAN,
+        "Exported,2024-01-05\nOwner,Support\n\n" + CLEAN,
+        "\n\n" + CLEAN + '\n,\n"",""\n',
+        "```csv\n" + CLEAN + "```\n",
+        CLEAN.replace("label\n", "label,,\n").replace("007", "007,,"),
+        CLEAN.replace("007\n", "007\n\ufefftext,label\n"),
+        CLEAN.replace(",label", ", label").replace(",007", ", 007").replace(",NA", ', "NA"'),
+        CLEAN.removesuffix("\n"),
+        CLEAN + "\x1a",
+    ],
+)
+def test_tables_as_people_save_them_give_the_same_cells(bench, text):
+    assert bench.both_ways({"a.csv": text}) == ROWS
+
+
+def test_header_names_are_handed_over_as_typed(bench):
+    assert bench.values({"a.csv": ", Text \n0,a\n"}) == [{"column 1": "0", " Text ": "a"}]
+
+
+def test_with_one_column_a_comma_is_text(bench):
+    files = {"a.csv": 'text\nHello, you\nWell, then\n"Quoted, too"\n'}
+    assert [r["text"] for r in bench.values(files)] == ["Hello, you", "Well, then", "Quoted, too"]
+
+
+def test_quotes_in_a_table_written_without_quoting_stay(bench):
+    files = {"a.tsv": 'text\tn\n"Hello" she said\t1\n"Never closed\t2\n5" nail\t3\n'}
+    expected = ['"Hello" she said', '"Never closed', '5" nail']
+    assert [row["text"] for row in bench.both_ways(files)] == expected
+
+
+def test_a_broken_row_is_one_bad_record_and_swallows_no_others(bench):
+    records = bench.records({"a.csv": 'text,n\na,1\n"open,2\nb,3\nc,too,many\n"d",5\n'})
+    assert [r.where for r in records if r.problem] == ["a.csv line 3", "a.csv line 5"]
+    assert [r.value["text"] for r in records if not r.problem] == ["a", "b", "d"]
+
+
+@pytest.mark.parametrize("row", ["How many eggs?\t18", "a cat sat\t3", "It rains.\tweather"])
+def test_a_table_without_a_header_asks_for_column_names(bench, row):
+    files = {"a.tsv": f"{row}\n{row}\n"}
+    with pytest.raises(InvalidRequest, match=r"no header: line 1.*column_names="):
+        bench.records(files)
+    expected = dict(zip("qa", row.split("\t"), strict=True))
+    assert bench.both_ways(files, column_names=["q", "a"]) == [expected] * 2
+
+
+def test_an_unclear_separator_asks_for_delimiter(bench):
+    files = {"a.csv": "a;b|c\nd;e|f\n"}
+    with pytest.raises(InvalidRequest, match="Pass delimiter="):
+        bench.records(files)
+    assert bench.values(files, delimiter="|") == [{"a;b": "d;e", "c": "f"}]
+
+
+def test_two_columns_of_one_name_are_refused(bench):
+    with pytest.raises(InvalidRequest, match="2 columns named 'text'"):
+        bench.records({"a.csv": "text,text\na,b\n"})
