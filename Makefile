@@ -26,7 +26,7 @@ test-slow: $(DEV) $(TOOLS) ## Run the tests of many processes, crashes, installs
 	$(PYTEST) -m slow --ignore tests/integration $(ARGS)
 
 test-integration: $(DEV) $(QUANTIZERS:%=.envs/%/.ready) ## Quantize with the real quantizers
-	$(PYTEST) $(foreach name,$(QUANTIZERS),tests/integration/test_$(subst -,_,$(name)).py) $(ARGS)
+	$(PYTEST) $(patsubst %,tests/integration/test_%.py,$(subst -,_,$(QUANTIZERS)) forward_loop) $(ARGS)
 
 lint: $(DEV) $(PROTO) $(TOOLS) ## Check style, types, layers, the contract and the workflow
 	.venv/bin/ruff check

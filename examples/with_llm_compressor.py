@@ -11,6 +11,7 @@ import torch.distributed as dist
 from compressed_tensors.distributed import init_dist
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.utils.dev import load_context
 from transformers import AutoModelForCausalLM
 
 import calibfeed
@@ -22,7 +23,8 @@ if dist.is_torchelastic_launched():
     else:
         dist.init_process_group("gloo")
 
-model = AutoModelForCausalLM.from_pretrained(model_id)
+with load_context():  # The ranks share one copy of the weights.
+    model = AutoModelForCausalLM.from_pretrained(model_id, device_map="auto_offload")
 weights = {"num_bits": 4, "strategy": "group", "group_size": 64}
 recipe = GPTQModifier(
     config_groups={"linear": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"]
