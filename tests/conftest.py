@@ -50,3 +50,21 @@ def start_server(tmp_path):
     for server in servers:
         if server.process:
             server.kill()
+
+
+@pytest.fixture
+def valkey_server(tmp_path_factory):
+    from harness.cluster import ValkeyServer
+
+    server = ValkeyServer(tmp_path_factory.mktemp("valkey")).start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from harness.cluster import S3Server
+
+    server = S3Server(tmp_path_factory.mktemp("s3")).start()
+    yield server
+    server.kill()

@@ -1,11 +1,20 @@
 """Any exception as the typed error that a caller gets."""
 
 import errno
+import importlib.util
 import logging
 
-from calibfeed.errors import CalibfeedError, Unavailable
+from calibfeed.errors import CalibfeedError, InvalidRequest, Unavailable
 
 log = logging.getLogger(__name__)
+
+
+def require(module: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InvalidRequest(
+            f"{purpose} needs the package {module} on the server. Install calibfeed's [{extra}] "
+            f'extra there: pip install ".[server,{extra}]" in a checkout.'
+        )
 
 
 def typed(error: Exception) -> CalibfeedError:

@@ -19,6 +19,7 @@ _NOT_INHERITED_WHEN_EMBEDDED = (
     "tls_key",
     "tls_client_ca",
     "metrics_listen",
+    "ledger",
 )
 
 
@@ -31,7 +32,7 @@ def _address(text: str) -> str:
 
 def _secret(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
-        raise ValueError("a token must be printable ASCII without spaces, and not empty.")
+        raise ValueError("it must be printable ASCII without spaces, and not empty.")
     return text
 
 
@@ -52,8 +53,8 @@ _KINDS: dict[str, dict[str, Any]] = {
     "list": {"multiple": True},
     "path": {"type": lambda text: Path(text).expanduser().resolve(), "metavar": "PATH"},
     "seconds": {"type": _seconds, "metavar": "SECONDS"},
-    "secret": {"type": _secret, "metavar": "TOKEN"},
-    "text": {},
+    "secret": {"type": _secret, "metavar": "SECRET"},
+    "text": {"type": str},
 }
 
 

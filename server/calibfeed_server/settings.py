@@ -57,6 +57,17 @@ class Settings:
         86400.0, "seconds", "A dynamic job is forgotten after so long without a request."
     )
 
+    store: str | None = setting(
+        None, "text", "s3://BUCKET/PREFIX, where replicas share tables, uploads and revisions."
+    )
+    store_size: int = setting(1024 * GIB, "bytes", "The store is evicted beyond this.")
+    ledger: str | None = setting(
+        None, "secret", "redis://HOST:PORT, where replicas share claims and build leases."
+    )
+    lease_seconds: float = setting(
+        10.0, "seconds", "With --ledger: how long after a replica's death another takes its builds."
+    )
+
     auth_token: str | None = setting(None, "secret", "The bearer token that callers must send.")
     admin_token: str | None = setting(None, "secret", "If set, only it may remove, pin or gc.")
     tls_cert: Path | None = setting(None, "file", "The server's certificate chain (PEM).")

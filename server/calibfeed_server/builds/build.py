@@ -75,7 +75,7 @@ class Build:
         return ready
 
     async def _once(self, folder: Path) -> Ready:
-        """The first lease spares other servers the loading of the tokenizer; the second, the build."""
+        """The first lease spares other servers loading the tokenizer; the second, the build."""
         async with self._lease(self._pinned.key):
             if entry := await self._shop.cached(self._pinned):
                 return Ready(entry, cache_hit=True)
@@ -95,7 +95,7 @@ class Build:
     async def _build(self, id: str, fingerprint: str, output: Path) -> Entry:
         started = time.monotonic()
         logs.event("build_started", dataset=id, caller=self._caller)
-        output.mkdir()
+        await asyncio.to_thread(output.mkdir)
         result = await self._in_worker(output)
         if result["fingerprint"] != fingerprint:
             self._cache.memo.put(self._pinned.tokenizer.key, result["fingerprint"])

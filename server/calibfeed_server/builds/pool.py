@@ -47,7 +47,7 @@ class Worker:
         self.last_tokenizer: str | None = None
         self._process, self._tasks, self._answers = process, process.stdin, process.stdout
         self._settings = settings
-        self._send(dataclasses.replace(settings, auth_token=None, admin_token=None))
+        self._send(dataclasses.replace(settings, auth_token=None, admin_token=None, ledger=None))
 
     @classmethod
     async def start(cls, settings: Settings) -> "Worker":

@@ -55,7 +55,7 @@ class Uploads:
             yield Incoming(self, file)
 
     def adopt(self, path: Path, digest: str) -> None:
-        """Take in a file that was just hashed. It is not synced, since `has` checks after a crash."""
+        """Take in a file that was just hashed. It is not synced: `has` checks after a crash."""
         self._arrived[digest] = time.monotonic()
         path.replace(self.path(digest))
         with contextlib.suppress(FileNotFoundError):
