@@ -73,3 +73,52 @@ def build_mix(parts, tokenizer, *, settings=None, progress=lambda kept, read: No
 
     columns = map(lists, (table.input_ids, table.loss_mask, table.segments, table.record_indexes))
     return Result(*columns, table.source.tolist(), built.report, built.model, built.engine, files)
+
+
+WORDS = [f"w{number}" for number in range(200)]
+SPECIALS = ["<unk>", "<s>", "</s>", "<user>", "<bot>", "<end>"]
+UNK, BOS, EOS = 0, 1, 2
+WORD_TEMPLATE = (
+    "{% for m in messages %}{{ '<bot>' if m.role == 'assistant' else '<user>' }} "
+    "{{ m.content }} <end> {% endfor %}"
+)
+
+
+def word_reference(*, bos=False, eos=False, template=None):
+    """One token a word, so that a test can count. The word `wN` has the id `N + 6`."""
+    from tokenizers import Tokenizer as Backend
+    from tokenizers import models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    vocabulary = {word: index for index, word in enumerate(SPECIALS + WORDS)}
+    backend = Backend(models.WordLevel(vocabulary, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(SPECIALS)
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> " * bos + "$A" + " </s>" * eos, special_tokens=[("<s>", BOS), ("</s>", EOS)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        chat_template=template,
+    )
+
+
+@functools.cache
+def word_tokenizer(**options):
+    return wrap(word_reference(**options))
+
+
+def words(count, start=0):
+    return " ".join(WORDS[(start + offset) % len(WORDS)] for offset in range(count))
+
+
+def word_ids(count, start=0):
+    return [(start + offset) % len(WORDS) + len(SPECIALS) for offset in range(count)]
+
+
+def turns(*contents):
+    """A chat in which the user and the assistant take turns."""
+    return [{"role": ("user", "assistant")[i % 2], "content": c} for i, c in enumerate(contents)]

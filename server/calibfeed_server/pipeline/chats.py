@@ -129,7 +129,7 @@ def _wrapped(item: dict[str, Any]) -> dict[str, Any]:
 
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
     if "function" not in call:
-        outer = {key: call.pop(key) for key in ("id", "type") if key in call}
+        outer: dict[str, Any] = {key: call.pop(key) for key in ("id", "type") if key in call}
         call = {**outer, "function": call}
     function = call["function"]
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):

@@ -49,8 +49,6 @@ class TextEncoder:
                 return list(rows)
         except Mismatch:
             self._fast = None
-        except Exception:  # The reference failed during a check; it says why below.
-            pass
         self._engines.add("transformers")
         return self._encode_by_reference(texts)
 

@@ -22,7 +22,7 @@ PROBES = (
     " ",
 )
 
-# Each chunk has this much of two of its texts encoded by both engines.
+# Of each chunk, both engines encode two texts up to this long, and this much of the longest.
 _CHECKED_CHARACTERS = 4096
 
 
@@ -40,14 +40,23 @@ class FastEngine:
         """None if these texts are in doubt. Raises Mismatch if the engine itself is."""
         if not self._knows_characters(texts) or (rows := self._encode(texts)) is None:
             return None
-        longest = max(texts, key=len)
-        if not self.agrees([texts[0][:_CHECKED_CHARACTERS], longest[-_CHECKED_CHARACTERS:]]):
+        short = [index for index, text in enumerate(texts) if len(text) <= _CHECKED_CHARACTERS]
+        for index in {*short[:1], *short[-1:]}:
+            if not self._is_reference([texts[index]], [rows[index]]):
+                raise Mismatch
+        if not self.agrees([max(texts, key=len)[-_CHECKED_CHARACTERS:]]):
             raise Mismatch
         return rows
 
     def agrees(self, texts: Sequence[str]) -> bool:
         rows = self._encode(texts)
-        return rows is not None and all(map(np.array_equal, rows, self._reference(texts)))
+        return rows is not None and self._is_reference(texts, rows)
+
+    def _is_reference(self, texts: Sequence[str], rows: list[Ids]) -> bool:
+        try:
+            return all(map(np.array_equal, rows, self._reference(texts)))
+        except Exception:  # `tokenizers` raises no narrower kind for text that it cannot encode.
+            return False
 
     def _knows_characters(self, texts: Sequence[str]) -> bool:
         """Tries each character once. The engines' Unicode tables need not be of one age."""

@@ -52,6 +52,8 @@ class FormReader:
 
     def read(self, value: Any) -> tuple[str, Content, tuple[str, ...]]:
         """The form's name, the content, and the columns left out."""
+        if is_blank(value) or (isinstance(value, (list, Mapping)) and not value):
+            return "text", "", ()
         columns = Columns(self._as_object(value))
         form, content = self._named(columns) or self._recognised(columns) or self._guessed(columns)
         return form, content, columns.left_out()
@@ -59,16 +61,13 @@ class FormReader:
     def _as_object(self, value: Any) -> Mapping[Any, Any]:
         if isinstance(value, Mapping):
             return value
-        if isinstance(value, str) or value is None:
+        if isinstance(value, str):
             return {"text": value}
         if isinstance(value, list):
-            return {"input_ids" if value and isinstance(value[0], int) else "messages": value}
+            return {"input_ids" if isinstance(value[0], int) else "messages": value}
         raise BadRecord(f"a record is text or an object, not {kind_of(value)}")
 
     def _named(self, columns: Columns) -> tuple[str, Content] | None:
-        cells = columns.record.values()
-        if all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells):
-            return "text", ""
         if self._source.text is not None:
             return "text", fill(self._source.text, columns)
         if self._source.messages is not None:
@@ -106,6 +105,9 @@ class FormReader:
             if isinstance(value, (str, bytes, list, Mapping))
             and not _IDENTIFIER.fullmatch(fold(key))
         ]
+        cells = columns.record
+        if any(map(is_blank, cells.values())) and all(is_blank(cells[key]) for key in candidates):
+            return "text", ""
         if len(candidates) == 1 and not self._has_known_names:
             value = columns.record[candidates[0]]
             if isinstance(value, str) or _is_message_list(value):
@@ -117,6 +119,10 @@ class FormReader:
             f"Source(..., text={names[-1]!r}), join several, as in text={pattern!r}, or name a "
             "chat with messages="
         )
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and (not value or value.isspace()))
 
 
 def _text(columns: Columns, key: Any) -> tuple[str, Content]:

@@ -6,12 +6,15 @@ contents, and the marks count only if taking them out gives the true text.
 """
 
 import functools
-import os
+import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from calibfeed_server.pipeline.chats import says_nothing
 from calibfeed_server.pipeline.items import BadRecord, Chat, Message, Span
 from calibfeed_server.pipeline.templates import PROBE, ChatTemplate
+from calibfeed_server.pipeline.tokenizer import common_length
 
 _MARK = re.compile(r"Qz7([SE][0-9]+)zQ")
 _NO_MASK = (
@@ -46,15 +49,7 @@ class AssistantFinder:
         return spans
 
     def _mark(self, chat: Chat, text: str) -> _Marked:
-        anchors = not all(_is_simple(m) for m in chat.messages if m["role"] == "assistant")
-        # Marks outside a content's own white space are exact, but stop a template trimming it.
-        for inside in (False, True):
-            messages = [
-                _with_marks(message, index, inside)
-                if anchors or message["role"] == "assistant"
-                else message
-                for index, message in enumerate(chat.messages)
-            ]
+        for messages in _markings(chat.messages):
             marked = Chat(messages, chat.tools)
             unmarked, marks = _take_marks(self._template.render(marked))
             if unmarked == text:
@@ -66,7 +61,8 @@ class AssistantFinder:
         start = marked.marks.get(f"S{turn}")
         if start is None:
             start = self._start_after_header(marked, turn)
-        if message.get("tool_calls") or (end := marked.marks.get(f"E{turn}")) is None:
+        end = start if says_nothing([message]) else marked.marks.get(f"E{turn}")
+        if end is None or message.get("tool_calls"):
             return start, self._end_as_last_turn(marked, turn, start)
         closer = self._closer.match(marked.text, end) if self._closer else None
         return start, closer.end() if closer else end
@@ -82,15 +78,19 @@ class AssistantFinder:
 
     def _start_after_header(self, marked: _Marked, turn: int) -> int:
         """Where the text stops agreeing with that of a plain answer in this turn's place."""
-        plain = [{"role": "assistant", "content": PROBE}, {"role": "user", "content": "a"}]
+        messages = marked.chat.messages
+        plain = [{"role": "assistant", "content": PROBE}]
+        if turn < len(messages) - 1 or _thinks(messages[turn]):
+            # Some templates give a last turn empty thinking, which would pass for the header.
+            plain.append({"role": "user", "content": "a"})
         anchor, lead = self._since_anchor(marked, turn, plain)
         if PROBE not in lead:
             raise BadRecord(_NO_MASK)
         header = lead.partition(PROBE)[0]
-        shared = os.path.commonprefix([header, marked.text[anchor : anchor + len(header)]])
-        if len(shared) < len(header.rstrip()) and f"E{turn - 1}" not in marked.marks:
+        shared = common_length(header, marked.text[anchor:])
+        if shared < len(header.rstrip()) and f"E{turn - 1}" not in marked.marks:
             raise BadRecord(_NO_MASK)
-        return anchor + len(shared)
+        return anchor + shared
 
     def _end_as_last_turn(self, marked: _Marked, turn: int, start: int) -> int:
         """Where the turn ends, judged by how the chat would end if it stopped there."""
@@ -101,10 +101,18 @@ class AssistantFinder:
         later = [at for mark, at in marked.marks.items() if int(mark[1:]) > turn and at >= start]
         limit = min(later, default=len(marked.text))
         start = max(start, marked.marks.get(f"E{turn}", 0))
-        for closer in reversed(self._special.findall(ending)[-2:]):
+        for closer in self._closing_tokens(ending):
             if (at := marked.text.find(closer, start, limit)) >= 0:
                 return at + len(closer)
         raise BadRecord(_NO_MASK)
+
+    def _closing_tokens(self, ending: str) -> Iterator[str]:
+        """The markers that a rendering ends in, last first. The last may close the whole chat."""
+        for marker in reversed(list(self._special.finditer(ending))):
+            if ending[marker.end() :].strip():
+                return
+            yield marker.group()
+            ending = ending[: marker.start()]
 
     def _since_anchor(self, marked: _Marked, turn: int, then: list[Message]) -> tuple[int, str]:
         """Renders the turns before `turn`, and `then`.
@@ -120,19 +128,35 @@ class AssistantFinder:
         return 0, text
 
 
+def _thinks(message: Message) -> bool:
+    return bool(message.get("reasoning_content")) or "</think>" in message["content"]
+
+
 def _is_simple(message: Message) -> bool:
     """Whether the content is all that the turn prints, and the template will print all of it."""
-    content = message["content"]
-    extras = message.get("tool_calls") or message.get("reasoning_content")
-    return bool(content.strip()) and not extras and "</think>" not in content
+    return bool(message["content"].strip()) and not (message.get("tool_calls") or _thinks(message))
 
 
-def _with_marks(message: Message, index: int, inside: bool) -> Message:
+def _markings(messages: list[Message]) -> Iterator[list[Message]]:
+    """From the most exact way to mark a chat to the one least likely to disturb its template.
+
+    A mark outside a content's white space stops the template from trimming it, and one in an empty
+    content makes it look full. Other speakers are marked only as anchors for the harder turns.
+    """
+    anchors = not all(_is_simple(m) for m in messages if m["role"] == "assistant")
+    for blank_anchors, trimmed in itertools.product((True, False), ("", "\n", None)):
+        marked = list(messages)
+        for index, message in enumerate(messages):
+            spoken = bool(message["content"].strip())
+            if spoken if message["role"] == "assistant" else anchors and (spoken or blank_anchors):
+                marked[index] = _with_marks(message, index, trimmed)
+        yield marked
+
+
+def _with_marks(message: Message, index: int, trimmed: str | None) -> Message:
     content = message["content"]
-    if not content.strip():
-        return message
-    first = len(content) - len(content.lstrip()) if inside else 0
-    last = len(content.rstrip()) if inside else len(content)
+    last = len(content.rstrip(trimmed))
+    first = last - len(content[:last].lstrip(trimmed))
     opening = f"Qz7S{index}zQ" if message["role"] == "assistant" and _is_simple(message) else ""
     body = f"{opening}{content[first:last]}Qz7E{index}zQ"
     return {**message, "content": content[:first] + body + content[last:]}

@@ -35,7 +35,7 @@ def _loss_mask(columns: Columns, length: int) -> Mask:
         if (mask := _flags(columns, name, length)) is not None:
             return mask
     if (labels := _column(columns, "labels", length)) is not None:
-        return np.not_equal(labels, _IGNORED_LABEL).astype(np.uint8)
+        return np.array(labels != _IGNORED_LABEL, np.uint8)
     raise BadRecord("loss_mask='assistant' needs a 'loss_mask' or 'labels' column with 'input_ids'")
 
 

@@ -9,7 +9,7 @@ from calibfeed.errors import InvalidRequest
 from calibfeed.recipe import Recipe, Source
 from calibfeed_server.pipeline import auto_round
 from calibfeed_server.pipeline.chats import says_nothing
-from calibfeed_server.pipeline.forms import Content, Exchange, FormReader
+from calibfeed_server.pipeline.forms import Content, Exchange, FormReader, is_blank
 from calibfeed_server.pipeline.items import (
     BadRecord,
     Chat,
@@ -129,7 +129,7 @@ class Renderer:
 
 def _is_empty(content: Content) -> bool:
     if isinstance(content, str):
-        return not content or content.isspace()
+        return is_blank(content)
     if isinstance(content, Tokens):
         return not len(content.ids)
     return says_nothing((content if isinstance(content, Chat) else content.chat).messages)

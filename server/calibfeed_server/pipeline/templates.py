@@ -99,9 +99,9 @@ class ChatTemplate:
         opening = [] if system is None else [{"role": "system", "content": system}]
         try:
             before, *rest = self.render(Chat(opening + turns)).split(PROBE)
-        except BadRecord:
+            preamble, markup = self.tokenizer.encode([before, "".join(rest)])
+        except Exception:  # This only feeds a finding. A real chat's fault is raised for that chat.
             return 0, 0
-        preamble, markup = self.tokenizer.encode([before, "".join(rest)])
         return len(preamble), len(markup) // 2
 
 

@@ -3,10 +3,11 @@
 import functools
 import hashlib
 import inspect
+import itertools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +27,13 @@ class Tokenizer:
     def __init__(self, reference: Any, settings: Settings) -> None:
         self.reference = reference
         self.sanitizes_chats = bool(getattr(reference, "sanitize_control_tokens", False))
-        self.prefix, self.suffix = self._frame()
-        self._backend = getattr(reference, "backend_tokenizer", None)
-        if self._backend is not None:
-            self._backend.no_truncation()
-            self._backend.no_padding()
-        definition = self._backend.to_str() if self._backend is not None else None
-        self.vocab_size = self._vocab_size()
+        self.vocab_size, ordinary = self._vocabulary()
+        self.prefix, self.suffix = self._frame(ordinary)
+        definition = None
+        if (backend := getattr(reference, "backend_tokenizer", None)) is not None:
+            backend.no_truncation()
+            backend.no_padding()
+            definition = backend.to_str()
         self.fingerprint = self._fingerprint(definition)
         # What `decoding` reads. A tokenizer written in Python has no such definition.
         self.compressed = definition and zstandard.compress(definition.encode(), 1)
@@ -56,7 +57,7 @@ class Tokenizer:
             return ids, mask
         for start, end in spans:  # A tokenizer written in Python gives no offsets.
             before, through = self.encode([text[:start], text[:end]])
-            mask[len(os.path.commonprefix([before.tolist(), ids.tolist()])) : len(through)] = 1
+            mask[common_length(before, ids) : len(through)] = 1
         return ids, mask
 
     def _call(self, texts: Sequence[str]) -> Any:
@@ -93,22 +94,28 @@ class Tokenizer:
             "model_input_names": list(reference.model_input_names),
         }
 
-    def _frame(self) -> tuple[Ids, Ids]:
+    def _frame(self, ordinary: list[int]) -> tuple[Ids, Ids]:
         """The special tokens that the tokenizer puts before and after a text."""
-        bare = self.encode(["a b"])[0].tolist()
-        framed = self.reference("a b", verbose=False)["input_ids"]
+        text = self.reference.decode(ordinary[:: len(ordinary) // 8 + 1])
+        bare = self.encode([text])[0].tolist()
+        framed = self.reference(text, verbose=False)["input_ids"]
         for start in range(len(framed) - len(bare) + 1):
             if bare and framed[start : start + len(bare)] == bare:
                 after = framed[start + len(bare) :]
                 return np.array(framed[:start], np.int32), np.array(after, np.int32)
-        raise ValueError("it has no vocabulary, or does not encode plain text")
+        raise ValueError("it does not encode plain text")
 
-    def _vocab_size(self) -> int:
-        """One more than the highest id, which `len` is not if ids have gaps."""
-        size = len(self.reference)
-        if self._backend is not None and self._backend.id_to_token(size - 1) is not None:
-            return max(size, max(self.reference.added_tokens_decoder, default=0) + 1)
-        return int(max(self.reference.get_vocab().values())) + 1
+    def _vocabulary(self) -> tuple[int, list[int]]:
+        """One more than the highest id, which `len` is not if ids have gaps; and ordinary ids."""
+        ids = set(self.reference.get_vocab().values())
+        added = self.reference.added_tokens_decoder
+        ordinary = sorted(ids - {index for index, token in added.items() if token.special})
+        # Where its files are missing, transformers makes a tokenizer of special tokens alone.
+        if len(ordinary) < 2:
+            raise ValueError("it has no vocabulary")
+        if (size := max(ids) + 1) > 2**31:
+            raise ValueError("its ids do not fit in 32 bits")
+        return size, ordinary
 
     def _fingerprint(self, definition: str | None) -> str:
         reference = self.reference
@@ -129,6 +136,12 @@ class Tokenizer:
         if not type(reference).__module__.startswith("transformers."):
             digest.update(Path(inspect.getfile(type(reference))).read_bytes())
         return digest.hexdigest()
+
+
+def common_length(one: Iterable[Any], other: Iterable[Any]) -> int:
+    """How many leading items the two share."""
+    pairs = zip(one, other, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _encodes_by_backend_alone(reference: Any) -> bool:

@@ -13,7 +13,9 @@ CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json
 
 _FILE_OPTION = re.compile(r"(.*_)?(file|path|dir|folder|vocab|merges)|subfolder")
 _TEXT_OPTION = re.compile(r".*_tokens?|chat_template|.*_template|added_tokens_decoder")
-_TOKENIZER_CLASS = re.compile(r"\w*(Tokenizer|TokenizerFast|Backend)")
+_CHECKED_APART = ("auto_map", "name_or_path", "fast_tokenizer_files")
+# RagTokenizer loads further tokenizers, whose configs we would not see.
+_TOKENIZER_CLASS = re.compile(r"(?!Rag|Auto)\w*(Tokenizer|TokenizerFast|Backend)")
 
 
 def read_config(path: str | None) -> dict[str, Any]:
@@ -58,6 +60,8 @@ def safe_overrides(configs: dict[str, dict[str, Any]]) -> dict[str, None]:
         for key in ("fast_tokenizer_files", "configuration_files"):
             if any(os.path.basename(name) != name for name in _strings(config.get(key))):
                 raise _refused(key)
+    if borrowing := _naming_models(model):
+        raise _refused(borrowing)
     if options.get("init_inputs"):
         raise _refused("init_inputs")
     # transformers lets this file set any option, and lets it win over our arguments.
@@ -66,7 +70,14 @@ def safe_overrides(configs: dict[str, dict[str, Any]]) -> dict[str, None]:
     return dict.fromkeys(key for key in _naming_files(options) if key not in _CHECKED_APART)
 
 
-_CHECKED_APART = ("auto_map", "name_or_path", "fast_tokenizer_files")
+def _naming_models(config: dict[str, Any]) -> str | None:
+    """The key by which a model's config would have transformers load another one's files."""
+    if isinstance(config.get("backbone"), str):
+        return "backbone"
+    if config.get("model_type") == "rag":
+        return "model_type"
+    parts = (_naming_models(value) for value in config.values() if isinstance(value, dict))
+    return next(filter(None, parts), None)
 
 
 def _naming_files(config: dict[str, Any]) -> list[str]:
