@@ -3,11 +3,13 @@
 from calibfeed.client import Calls, Collected, Preset
 from calibfeed.connection import Connection
 from calibfeed.dataset import AsyncDataset
+from calibfeed.keywords import checked_keywords
 from calibfeed.recipe import Recipe
 from calibfeed.tls import FilePath, Tls
 from calibfeed.transport.cancellation import in_thread
 
 
+@checked_keywords
 class AsyncClient:
     """`Client` with coroutines.
 

@@ -63,7 +63,8 @@ def _source(part: str) -> Source:
         num_samples=_count(_value(given, "num")),
         concat=_flag(given, "concat"),
         as_chat=_flag(given, "apply_chat_template") or "system_prompt" in given,
-        system_prompt=_value(given, "system_prompt"),
+        # An empty one asks for no system turn, in place of auto-round's default.
+        system_prompt="" if given.get("system_prompt") == "" else _value(given, "system_prompt"),
     )
 
 

@@ -9,6 +9,7 @@ from calibfeed.checks import flag, string, whole
 from calibfeed.connection import Connection
 from calibfeed.dataset import Dataset, Description
 from calibfeed.errors import InvalidRequest
+from calibfeed.keywords import checked_keywords
 from calibfeed.preparing import announce, is_preset, prepare
 from calibfeed.recipe import Recipe
 from calibfeed.recipe_files.record import RecordedRecipe, reproduce
@@ -100,6 +101,7 @@ class Calls(Generic[D]):
         ]
 
 
+@checked_keywords
 class Client:
     """Talks to `server`, else to CALIBFEED_SERVER, else to a private server that it starts.
 

@@ -1,9 +1,14 @@
-"""Keyword arguments that are passed on, checked by name."""
+"""Keyword arguments, checked by name."""
 
+import functools
+import inspect
 from collections.abc import Iterable
+from typing import Any, TypeVar
 
 from calibfeed.checks import suggestion
 from calibfeed.errors import InvalidRequest
+
+C = TypeVar("C", bound=type)
 
 # What other tools call our options.
 _SPELLINGS = {
@@ -30,3 +35,17 @@ def refuse_unknown(given: Iterable[object], known: Iterable[str], where: str) ->
         raise InvalidRequest(
             f"{where} has no option {name!r:.80}.{hint or ' It takes ' + ', '.join(names) + '.'}"
         )
+
+
+def checked_keywords(kind: C) -> C:
+    """A class decorator. A misspelt argument gets our error, with its suggestion."""
+    init = kind.__init__  # type: ignore[misc]
+    known = list(inspect.signature(init).parameters)[1:]
+
+    @functools.wraps(init)
+    def checked(self: Any, /, *arguments: Any, **options: Any) -> None:
+        refuse_unknown(options, known, kind.__name__)
+        init(self, *arguments, **options)
+
+    kind.__init__ = checked  # type: ignore[misc]
+    return kind

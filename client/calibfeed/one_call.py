@@ -60,5 +60,8 @@ def _split(source: Any, options: dict[str, Any]) -> tuple[Recipe, dict[str, Any]
             )
         return source, for_loader
     if "tokenizer" not in for_recipe:
-        raise InvalidRequest("Pass tokenizer=: a Hub id, a folder or a loaded tokenizer.")
+        raise InvalidRequest(
+            "Pass tokenizer=: a Hub id, a folder or a loaded tokenizer. For a recipe file, pass "
+            "Recipe.load(path) as the source."
+        )
     return Recipe(source, **for_recipe), for_loader

@@ -117,6 +117,21 @@ print([batch["input_ids"].tolist() for batch in pickle.load(sys.stdin.buffer)])
     assert subprocess.check_output([sys.executable, "-c", script], input=loader) == b"%r\n" % [rows]
 
 
+def test_it_starts_and_ends_without_a_word(tmp_path):
+    script = """
+import os, calibfeed
+from calibfeed.connection import Connection
+calibfeed.Client().datasets()
+assert "GRPC_VERBOSITY" not in os.environ
+held = Connection.to().stub()
+held.__enter__()
+"""
+    env = {name: value for name, value in os.environ.items() if name != "GRPC_VERBOSITY"}
+    env["CALIBFEED_CACHE_DIR"] = str(tmp_path)
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
 def test_a_server_that_cannot_start_says_why(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("CALIBFEED_CACHE_DIR", str(tmp_path / "file" / "cache"))

@@ -82,6 +82,7 @@ def test_a_server_that_is_not_there_is_waited_for_and_named(source, words, caplo
         ({"server": "calib:99999"}, "HOST:PORT"),
         ({"server": "a:1,"}, "HOST:PORT"),
         ({"server": 50051}, "string"),
+        ({"time_out": 1}, "Did you mean 'timeout'"),
         ({"timeout": -1}, "timeout"),
         ({"timeout": float("nan")}, "timeout"),
         ({"server": "a:1", "auth_token": "se\ncret"}, "printable"),

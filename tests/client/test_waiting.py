@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import socket
 import subprocess
 import sys
 import types
@@ -56,6 +57,33 @@ def test_a_worker_may_start_before_its_server(tmp_path, caplog):
             assert listing.result() == []
         finally:
             server.kill()
+
+
+def test_a_port_that_accepts_and_never_answers_does_not_hang_the_client():
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(calibfeed.Unavailable):
+        calibfeed.Client(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0).datasets()
+
+
+@pytest.mark.slow
+def test_the_timeout_does_not_bound_a_build(start_server, recipe):
+    source = calibfeed.Source(rows=["w2 w3"])
+    assert calibfeed.Client(start_server().address, timeout=0).prepare(recipe(source)).num_rows == 1
+
+
+@pytest.mark.slow
+def test_a_server_that_is_killed_during_the_build_is_asked_again(start_server, recipe):
+    server = start_server()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        # The build cannot finish, since its worker is stopped as soon as it exists.
+        wanted = recipe(calibfeed.Source(rows=["w2 w3"]))
+        preparing = pool.submit(calibfeed.Client(server.address).prepare, wanted)
+        (worker, *_) = wait_for(server.workers)
+        worker.suspend()
+        wait_for(lambda: len(server.events("uploaded")) == 3)
+        server.kill()
+        worker.kill()
+        server.start()
+        assert not preparing.result().cache_hit
 
 
 def test_proxy_variables_do_not_capture_loopback(server):

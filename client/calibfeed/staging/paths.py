@@ -86,9 +86,9 @@ def _expand(pattern: Path) -> tuple[Path, list[Path]]:
     found: list[Path] = []
     for name in glob.glob(rest, root_dir=root, recursive=True):
         match = root / name
-        if match.is_file():
+        if os.path.isfile(match):
             found.append(match)
-        elif match.is_dir():
+        elif os.path.isdir(match):
             found.extend(_walk(match))
     if not found:
         raise NotFound(f"No file on this machine matches {pattern}. Check the pattern.")

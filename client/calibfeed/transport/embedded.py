@@ -1,6 +1,5 @@
 """The private server that a process starts when it names none."""
 
-import atexit
 import collections
 import contextlib
 import importlib.util
@@ -68,7 +67,6 @@ class EmbeddedServer:
             target=self._relay_log, args=(self._process.stderr,), name="calibfeed-log", daemon=True
         )
         self._relay.start()
-        atexit.register(self.stop)
 
     @property
     def alive(self) -> bool:
@@ -93,7 +91,6 @@ class EmbeddedServer:
 
     def disown(self) -> None:
         """In a forked child this leaves the server to the parent, and lets it end with that."""
-        atexit.unregister(self.stop)
         for pipe in (self._process.stdin, self._process.stdout):
             assert pipe is not None
             pipe.close()

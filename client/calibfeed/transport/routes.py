@@ -1,5 +1,6 @@
 """Which replica a process talks to, and the channel that its threads share."""
 
+import atexit
 import contextlib
 import hashlib
 import os
@@ -11,7 +12,7 @@ from typing import Any
 
 import grpc
 
-from calibfeed.errors import InvalidRequest
+from calibfeed.errors import InvalidRequest, Unavailable
 from calibfeed.tls import Tls, credentials
 from calibfeed.transport.addresses import Replica, resolve
 from calibfeed.transport.embedded import EmbeddedServer
@@ -71,6 +72,8 @@ class Route:
                 self._server.stop()
                 self._server = None
             if self._server is None:
+                if _process.exiting:
+                    raise Unavailable("The embedded server has ended, since Python is exiting.")
                 self._server = EmbeddedServer(self._destination.cache_dir)
             return self._server
 
@@ -118,7 +121,10 @@ class Route:
 
     def open(self, api: Any, replica: Replica, connect_seconds: float) -> Any:
         """A new channel of `api`, which is `grpc` or `grpc.aio`."""
-        _process.used_grpc = True
+        with _process.using_grpc():
+            return self._open(api, replica, connect_seconds)
+
+    def _open(self, api: Any, replica: Replica, connect_seconds: float) -> Any:
         options = {
             **_OPTIONS,
             "grpc.enable_http_proxy": int(replica.proxied),
@@ -130,6 +136,11 @@ class Route:
             return api.insecure_channel(replica.target, list(options.items()))
         named = [*options.items(), ("grpc.ssl_target_name_override", replica.host)]
         return api.secure_channel(replica.target, credentials(tls), named)
+
+    def stop(self) -> None:
+        if self._server is not None:
+            self.close_channels()
+            self._server.stop()
 
     def disown(self) -> None:
         if self._server is not None:
@@ -150,7 +161,26 @@ class _Process:
         self.routes: dict[Destination, Route] = {}
         self.used_grpc = False
         self.grpc_is_inherited = False
+        self.exiting = False
         self._inherited: list[Route] = []
+
+    @contextlib.contextmanager
+    def using_grpc(self) -> Iterator[None]:
+        """Left alone, gRPC prints each goodbye of a server. It reads the variable when it starts."""
+        first, self.used_grpc = not self.used_grpc, True
+        quieten = first and "GRPC_VERBOSITY" not in os.environ
+        if quieten:
+            os.environ["GRPC_VERBOSITY"] = "ERROR"
+        try:
+            yield
+        finally:
+            if quieten:
+                os.environ.pop("GRPC_VERBOSITY", None)
+
+    def exit(self) -> None:
+        self.exiting = True
+        for route in list(self.routes.values()):
+            route.stop()
 
     def forked(self) -> None:
         for route in self.routes.values():
@@ -162,6 +192,7 @@ class _Process:
 
 
 _process = _Process()
+atexit.register(_process.exit)
 os.register_at_fork(after_in_child=_process.forked)
 
 
