@@ -32,3 +32,8 @@ class Unavailable(CalibfeedError):
 BY_NAME: dict[str, type[CalibfeedError]] = {
     kind.__name__: kind for kind in (CalibfeedError, *CalibfeedError.__subclasses__())
 }
+
+
+def kind_of(error: CalibfeedError) -> type[CalibfeedError]:
+    """The public class of an error, which may be of a private subclass."""
+    return next(kind for kind in type(error).__mro__ if kind in BY_NAME.values())

@@ -14,9 +14,9 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from calibfeed.errors import InvalidRequest
-from calibfeed_server import logs
-from calibfeed_server.builds.leases import FileLeases
+from calibfeed.errors import CalibfeedError, InvalidRequest
+from calibfeed_server import logs, valkey_link
+from calibfeed_server.builds.leases import FileLeases, Leases, ValkeyLeases
 from calibfeed_server.builds.preparer import Preparer
 from calibfeed_server.rpc import auth
 from calibfeed_server.rpc.datasets import DatasetRpcs
@@ -26,6 +26,7 @@ from calibfeed_server.rpc.routes import SERVICE, route
 from calibfeed_server.rpc.uploads import UploadRpcs
 from calibfeed_server.settings import MIB, Settings
 from calibfeed_server.store.cache import Cache
+from calibfeed_server.store.replica import ReplicaCache
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +55,8 @@ async def serve(settings: Settings) -> None:
     auth.refuse_open_door(settings)
     _allow_many_connections()
     async with contextlib.AsyncExitStack() as stack:
-        cache = Cache(settings)
-        preparer = Preparer(settings, cache, FileLeases(cache.locks))
+        cache = ReplicaCache(settings) if settings.store else Cache(settings)
+        preparer = Preparer(settings, cache, _leases(settings, cache, stack))
         stack.push_async_callback(preparer.close)
         delivery = DeliveryRpcs(settings, cache)
         stack.push_async_callback(delivery.close)
@@ -82,6 +83,16 @@ async def serve(settings: Settings) -> None:
         await status.enter_graceful_shutdown()
         await server.stop(grace)
     logs.event("stopped")
+
+
+def _leases(settings: Settings, cache: Cache, stack: contextlib.AsyncExitStack) -> Leases:
+    if settings.ledger:
+        client = valkey_link.connect(settings.ledger)
+        stack.push_async_callback(client.aclose)
+        return ValkeyLeases(client, settings.lease_seconds)
+    if settings.store:
+        log.warning("Without --ledger, replicas may repeat builds and cannot share dynamic jobs.")
+    return FileLeases(cache.locks)
 
 
 async def _add_standard_services(server: grpc.aio.Server) -> health.aio.HealthServicer:
@@ -150,8 +161,8 @@ def _stop_signal(settings: Settings) -> "asyncio.Future[float]":
 async def _keep_house(cache: Cache) -> None:
     while True:
         try:
-            await cache.collect()
-        except OSError as error:
+            await cache.keep_house()
+        except (OSError, CalibfeedError) as error:
             log.warning("Could not tidy the cache: %s", error)
         await asyncio.sleep(_HOUSEKEEPING_SECONDS)
 

@@ -24,7 +24,7 @@ _MOST_BYTES = 2400
 
 def to_status(error: errors.CalibfeedError) -> tuple[grpc.StatusCode, str, str]:
     """The code, the message and the trailer's value."""
-    kind = next((kind for kind in _CODES if isinstance(error, kind)), errors.CalibfeedError)
+    kind = errors.kind_of(error)
     text = str(error).encode(errors="backslashreplace")
     if len(text) > _MOST_BYTES:
         # The remedy comes last, so cut from the middle.

@@ -43,12 +43,17 @@ class Workshop:
     turns: Turns
     pool: Pool
 
-    def fingerprint(self, pinned: PinnedRecipe) -> str | None:
-        remembered = self.cache.memo.get(pinned.tokenizer.key)
+    async def fingerprint(self, pinned: PinnedRecipe) -> str | None:
+        memo, key = self.cache.memo, pinned.tokenizer.key
+        remembered = memo.get(key) or await asyncio.to_thread(memo.get_shared, key)
         return remembered.value if remembered else None
 
+    async def remember(self, pinned: PinnedRecipe, fingerprint: str) -> None:
+        put = self.cache.memo.put_shared
+        await asyncio.to_thread(put, pinned.tokenizer.key, fingerprint, fresh_for=0)
+
     async def cached(self, pinned: PinnedRecipe) -> Entry | None:
-        fingerprint = self.fingerprint(pinned)
+        fingerprint = await self.fingerprint(pinned)
         return await self.cache.find(pinned.dataset_id(fingerprint)) if fingerprint else None
 
 
@@ -80,16 +85,14 @@ class Build:
             if entry := await self._shop.cached(self._pinned):
                 return Ready(entry, cache_hit=True)
             await asyncio.to_thread(self._inputs.check_before)
-            known = self._shop.fingerprint(self._pinned)
+            known = await self._shop.fingerprint(self._pinned)
             fingerprint = known or (await self._in_worker(None))["fingerprint"]
             id = self._pinned.dataset_id(fingerprint)
             async with self._lease(id):
                 found = await self._cache.find(id)
                 entry = found or await self._build(id, fingerprint, folder / "table")
             if not known:
-                await asyncio.to_thread(
-                    self._cache.memo.put, self._pinned.tokenizer.key, fingerprint
-                )
+                await self._shop.remember(self._pinned, fingerprint)
             return Ready(entry, cache_hit=found is not None)
 
     async def _build(self, id: str, fingerprint: str, output: Path) -> Entry:
@@ -98,7 +101,7 @@ class Build:
         await asyncio.to_thread(output.mkdir)
         result = await self._in_worker(output)
         if result["fingerprint"] != fingerprint:
-            self._cache.memo.put(self._pinned.tokenizer.key, result["fingerprint"])
+            await self._shop.remember(self._pinned, result["fingerprint"])
             raise CalibfeedError("The tokenizer loaded differently than before. Try again.")
         facts = {
             "id": id,

@@ -4,9 +4,15 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from calibfeed.errors import Unavailable
 from calibfeed_server.store import locks
+from calibfeed_server.valkey_link import reaching
+
+if TYPE_CHECKING:
+    from valkey.asyncio import Valkey
+    from valkey.asyncio.lock import Lock
 
 _POLL_SECONDS = 0.05
 
@@ -33,3 +39,36 @@ class FileLeases:
                     return
             waiting()
             await asyncio.sleep(_POLL_SECONDS)
+
+
+class ValkeyLeases:
+    """For replicas. A lease runs out unless it is renewed.
+
+    A holder that cannot renew goes on. At worst a second replica builds the same table, and each
+    publishes it whole.
+    """
+
+    def __init__(self, client: "Valkey", seconds: float) -> None:
+        self._client = client
+        self._seconds = max(seconds, 1.0)
+
+    @contextlib.asynccontextmanager
+    async def hold(self, key: str, waiting: Callable[[], None]) -> AsyncIterator[None]:
+        lock = self._client.lock(f"calibfeed:lease:{key}", self._seconds, thread_local=False)
+        with reaching():
+            while not await lock.acquire(blocking=False):
+                waiting()
+                await asyncio.sleep(2 * _POLL_SECONDS)
+        renewing = asyncio.create_task(self._renew(lock))
+        try:
+            yield
+        finally:
+            renewing.cancel()
+            with contextlib.suppress(Unavailable), reaching():
+                await lock.release()
+
+    async def _renew(self, lock: "Lock") -> None:
+        while True:
+            await asyncio.sleep(self._seconds / 4)
+            with contextlib.suppress(Unavailable), reaching():
+                await lock.reacquire()

@@ -144,7 +144,7 @@ class Pool:
         else:
             self._idle.append(worker)
         if "error" in answer:
-            raise errors.BY_NAME.get(answer["error"], errors.CalibfeedError)(answer["message"])
+            raise errors.BY_NAME[answer["error"]](answer["message"])
         return dict(answer["result"])
 
     async def _take(self, tokenizer: str) -> Worker:

@@ -47,6 +47,7 @@ def main() -> None:
 
     # Hiding torch halves the import of transformers, and some features differ when it is there.
     sys.modules["torch"] = None  # type: ignore[assignment]
+    from calibfeed import errors
     from calibfeed_server import failures, logs
     from calibfeed_server.sources.access import Access
     from calibfeed_server.store.cache import Cache
@@ -64,7 +65,7 @@ def main() -> None:
             answers.send(result=task.run(access, answers.progress))
         except Exception as error:
             failure = failures.typed(error)
-            answers.send(error=type(failure).__name__, message=str(failure))
+            answers.send(error=errors.kind_of(failure).__name__, message=str(failure))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,10 @@ _CLIENT: Any = {
 _RETRIES: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=5)}
 
 
+class NoBucket(Unavailable):
+    pass
+
+
 @dataclass(frozen=True)
 class Stored:
     key: str
@@ -96,7 +100,7 @@ class Bucket:
         """By its text, as a failed listing has the same type whatever went wrong."""
         text = str(error)
         if "NoSuchBucket" in text:
-            return Unavailable(f"The bucket of {self.url} does not exist.")
+            return NoBucket(f"The bucket of {self.url} does not exist.")
         if "403 Forbidden" in text or "401 Unauthorized" in text:
             return Unauthorized(f"The server's AWS keys do not open {self.url}.")
         if isinstance(error, FileNotFoundError):

@@ -10,23 +10,21 @@ damaged/ID/      tables that failed their check
 
 import asyncio
 import contextlib
-import json
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-from calibfeed.errors import InvalidRequest, NotFound
+from calibfeed.errors import NotFound
 from calibfeed_server.settings import Settings
 from calibfeed_server.store import locks
 from calibfeed_server.store import manifest as manifests
 from calibfeed_server.store.eviction import Collected, Evictor
+from calibfeed_server.store.manifest import Manifest
 from calibfeed_server.store.memo import Memo
 from calibfeed_server.store.readers import Opened, Readers
 from calibfeed_server.store.scratch import Scratch, sync
 from calibfeed_server.store.tables import Entry, Tables
 from calibfeed_server.store.uploads import Uploads
-
-_MARKER_FILE = "calibfeed.json"
 
 
 class Cache:
@@ -39,20 +37,19 @@ class Cache:
         self.locks = self.root / "locks"
         self._settings = settings
         self._readers = Readers(self.tables)
-        self._evictor = Evictor(self.tables, self.uploads, self._readers.in_use)
         self._used = 0  # As last counted, plus this server's uploads since.
         self._lay_out()
 
     def _lay_out(self) -> None:
-        marker = self.root / _MARKER_FILE
+        marker = self.root / manifests.MARKER_FILE
         if marker.exists():
-            manifests.refuse_newer(_marked_version(marker), f"The cache folder {self.root}")
+            manifests.check_marker(marker.read_bytes(), f"The cache folder {self.root}")
         for name in ("tmp", "memo", "uploads", "tables", "damaged", "locks"):
             (self.root / name).mkdir(parents=True, exist_ok=True)
         if not marker.exists():
             with self.scratch.folder() as folder:
-                draft = folder / _MARKER_FILE
-                draft.write_text(json.dumps({"format_version": manifests.FORMAT_VERSION}))
+                draft = folder / manifests.MARKER_FILE
+                draft.write_bytes(manifests.MARKER)
                 sync(draft)
                 draft.replace(marker)
 
@@ -84,15 +81,24 @@ class Cache:
 
     async def publish(self, folder: Path, facts: dict[str, Any]) -> Entry:
         """Turn a scratch folder with a finished table into the table `facts["id"]`."""
-        id = facts["id"]
-        size = manifests.size(await asyncio.to_thread(manifests.seal, folder, facts))
+        manifest = await asyncio.to_thread(manifests.seal, folder, facts)
+        size = manifests.size(manifest)
         self._settings.enforce("cache_size", size, f"The table, at {size:,} bytes,")
+        await self._share(folder, manifest)
+        async with self._installed(folder, manifest["id"]):
+            return self.tables.entry(manifest["id"])
+
+    async def _share(self, sealed: Path, manifest: Manifest) -> None:
+        """Servers that share the folder need nothing more."""
+
+    @contextlib.asynccontextmanager
+    async def _installed(self, sealed: Path, id: str) -> AsyncIterator[None]:
         # The lock moves with the folder, so the table is in use from the moment it appears.
-        with locks.shared(folder):
-            if await asyncio.to_thread(self.tables.publish, folder, id):
+        with locks.shared(sealed):
+            if await asyncio.to_thread(self.tables.publish, sealed, id):
                 self._readers.trust(id)
-            async with self.reading(id):
-                return self.tables.entry(id)
+            async with self._readers.reading(id):
+                yield
 
     async def pin(self, prefix: str, pinned: bool) -> Entry:
         id = self.tables.resolve(prefix)
@@ -114,8 +120,15 @@ class Cache:
     async def make_room(self, keep: str) -> None:
         """Evict after a build, but not the table that its callers are about to read."""
         with contextlib.suppress(NotFound):
-            async with self.reading(keep):
+            async with self._readers.reading(keep):
                 await self.collect()
+
+    async def keep_house(self) -> None:
+        """What is done once a minute."""
+        await self.collect()
+
+    async def gc(self, limit: int | None) -> Collected:
+        return await self.collect(limit, thorough=True)
 
     async def collect(self, limit: int | None = None, *, thorough: bool = False) -> Collected:
         """Remove the leftovers of dead processes, then evict down to `limit`."""
@@ -126,19 +139,10 @@ class Cache:
                 with locks.attempt(path):
                     pass  # A free lock file is removed on release.
             size = self._settings.cache_size if limit is None else limit
-            return self._evictor.shrink(size, thorough=thorough)
+            evictor = Evictor(self.tables, self.uploads, self._readers.in_use)
+            return evictor.shrink(size, thorough=thorough)
 
         collected = await asyncio.to_thread(work)
         self._used = collected.used_bytes
         self._readers.forget_removed()
         return collected
-
-
-def _marked_version(marker: Path) -> int:
-    try:
-        return int(json.loads(marker.read_bytes())["format_version"])
-    except (ValueError, KeyError, TypeError):
-        raise InvalidRequest(
-            f"{marker} is damaged, so the cache's format is unknown. If this version of calibfeed "
-            "wrote the cache, delete that file."
-        ) from None

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +19,15 @@ class Collected:
     uploads: int = 0
     freed_bytes: int = 0
     used_bytes: int = 0
+
+    def count(self, kind: str, name: str, size: int) -> None:
+        self.used_bytes -= size
+        self.freed_bytes += size
+        self.uploads += kind.endswith("upload")
+        if kind.endswith("table"):
+            self.dataset_ids.append(name)
+        metrics.EVICTIONS.labels(kind).inc()
+        logs.event("evicted", kind=kind, id=name, bytes=size)
 
 
 @dataclass(frozen=True, order=True)
@@ -44,7 +52,7 @@ class Evictor:
             for item in items:
                 wanted = result.used_bytes > limit or (thorough and item.kind == "damaged")
                 if wanted and self._remove(item, remover, thorough):
-                    _count(item, result)
+                    result.count(item.kind, item.name, item.size)
         metrics.CACHE_BYTES.set(result.used_bytes)
         return result
 
@@ -78,17 +86,6 @@ class Evictor:
                 self.tables.remove(item.name)
                 return True
         return False
-
-
-def _count(item: _Item, result: Collected) -> None:
-    result.used_bytes -= item.size
-    result.freed_bytes += item.size
-    result.uploads += item.kind == "upload"
-    if item.kind == "table":
-        result.dataset_ids.append(item.name)
-    metrics.EVICTIONS.labels(item.kind).inc()
-    idle = round(time.time() - item.last_used) if item.last_used else None
-    logs.event("evicted", kind=item.kind, id=item.name, bytes=item.size, idle_seconds=idle)
 
 
 def _folder_size(folder: Path) -> int:

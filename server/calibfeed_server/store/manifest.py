@@ -1,16 +1,21 @@
 """The JSON file that describes a table and vouches for the files beside it."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from calibfeed.errors import InvalidRequest
+from calibfeed_server import logs, metrics
 from calibfeed_server.store.digests import file_digest, json_digest
 from calibfeed_server.store.scratch import sync
 from calibfeed_server.store.table import TABLE_FILE
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
+# At the top of a cache folder or a store.
+MARKER_FILE = "calibfeed.json"
+MARKER = json.dumps({"format_version": FORMAT_VERSION}).encode()
 
 Manifest = dict[str, Any]
 
@@ -19,29 +24,44 @@ class Damaged(Exception):
     """A stored file is not what its manifest says."""
 
 
-def refuse_newer(version: int, what: str) -> None:
+def _refuse_newer(version: int, what: str) -> None:
     if version > FORMAT_VERSION:
         raise InvalidRequest(
             f"{what} has format version {version}, and this calibfeed reads up to "
-            f"{FORMAT_VERSION}. Upgrade calibfeed, or use another cache folder."
+            f"{FORMAT_VERSION}. Upgrade calibfeed, or give it a cache of its own."
         )
 
 
+def check_marker(data: bytes, what: str) -> None:
+    try:
+        version = int(json.loads(data)["format_version"])
+    except (ValueError, KeyError, TypeError):
+        raise InvalidRequest(
+            f"{what} has a damaged {MARKER_FILE}, so its format is unknown. If this version of "
+            "calibfeed wrote it, delete that file."
+        ) from None
+    _refuse_newer(version, what)
+
+
 def seal(folder: Path, facts: dict[str, Any]) -> Manifest:
-    """Write the manifest of the files in `folder`, and put all of them on disk."""
+    """Write the manifest of the files in `folder`."""
     files = {
         path.name: {"digest": file_digest(path), "size": path.stat().st_size}
         for path in sorted(folder.iterdir())
     }
     manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
-    text = json.dumps({**manifest, "checksum": json_digest(manifest)})
-    (folder / MANIFEST_FILE).write_text(text)
+    write(folder, manifest)
+    return manifest
+
+
+def write(folder: Path, manifest: Manifest) -> None:
+    """Add the manifest to its files, and put all of them on disk."""
+    (folder / MANIFEST_FILE).write_text(json.dumps({**manifest, "checksum": json_digest(manifest)}))
     for path in (*folder.iterdir(), folder):
         sync(path)
-    return parse(text.encode())
 
 
-def parse(data: bytes) -> Manifest:
+def parse(data: bytes, id: str) -> Manifest:
     try:
         manifest: Manifest = json.loads(data)
         intact = manifest.pop("checksum") == json_digest(manifest)
@@ -49,8 +69,15 @@ def parse(data: bytes) -> Manifest:
         intact = False
     if not intact:
         raise Damaged(f"{MANIFEST_FILE} does not match its checksum")
-    refuse_newer(manifest["format_version"], f"The table {manifest.get('id')}")
+    _refuse_newer(manifest["format_version"], f"The table {id}")
+    if manifest["id"] != id or any(Path(name).name != name for name in manifest["files"]):
+        raise Damaged(f"{MANIFEST_FILE} describes other files")
     return manifest
+
+
+def report_damage(id: str, reason: Damaged) -> None:
+    metrics.DAMAGED.inc()
+    logs.event("table_damaged", level=logging.WARNING, dataset=id, reason=str(reason))
 
 
 def verify(folder: Path, manifest: Manifest) -> None:

@@ -3,11 +3,13 @@
 import contextlib
 import json
 import logging
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from calibfeed_server.store import locks
 from calibfeed_server.store.digests import json_digest
 from calibfeed_server.store.scratch import Scratch
 
@@ -33,22 +35,48 @@ class Memo:
         self.root = root
         self._scratch = scratch
 
-    def _path(self, key: Any) -> Path:
-        return self.root / f"{json_digest([FORMAT_VERSION, key])}.json"
-
     def get(self, key: Any) -> Remembered | None:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            stored = json.loads(self._path(key).read_bytes())
-            if stored["checksum"] == json_digest([stored["value"], stored["written"]]):
-                return Remembered(stored["value"], stored["written"])
+        with contextlib.suppress(OSError):
+            return decode((self.root / file_name(key)).read_bytes())
         return None
 
     def put(self, key: Any, value: Any) -> None:
-        written = time.time()
-        stored = {"value": value, "written": written, "checksum": json_digest([value, written])}
+        self._write(key, Remembered(value, time.time()))
+
+    def get_shared(self, key: Any, fresh_for: float = math.inf) -> Remembered | None:
+        """For a fact that replicas agree on. If there is no fresh one, this gives the newest."""
+        return self.get(key)
+
+    def put_shared(self, key: Any, value: Any, fresh_for: float = math.inf) -> Any:
+        """Returns the value that holds: a fresh one that was there first, else this one."""
+        with locks.exclusive(self.root):
+            earlier = self.get(key)
+            if earlier and earlier.age < fresh_for:
+                return earlier.value
+            self.put(key, value)
+            return value
+
+    def _write(self, key: Any, remembered: Remembered) -> None:
         try:
             with self._scratch.folder() as folder:
-                (folder / "memo").write_text(json.dumps(stored))
-                (folder / "memo").replace(self._path(key))
+                (folder / "memo").write_bytes(encode(remembered))
+                (folder / "memo").replace(self.root / file_name(key))
         except OSError as error:
             log.warning("Could not write to %s: %s", self.root, error)
+
+
+def file_name(key: Any) -> str:
+    return f"{json_digest([FORMAT_VERSION, key])}.json"
+
+
+def encode(remembered: Remembered) -> bytes:
+    fields = vars(remembered)
+    return json.dumps({**fields, "checksum": json_digest(fields)}).encode()
+
+
+def decode(data: bytes) -> Remembered | None:
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+        fields = json.loads(data)
+        if fields.pop("checksum") == json_digest(fields):
+            return Remembered(**fields)
+    return None

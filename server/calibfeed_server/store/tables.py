@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import logging
 import os
 import re
 import shutil
@@ -11,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from calibfeed.errors import InvalidRequest, NotFound
-from calibfeed_server import logs, metrics
 from calibfeed_server.store import manifest as manifests
 from calibfeed_server.store.manifest import MANIFEST_FILE, Damaged, Manifest
 from calibfeed_server.store.scratch import Scratch, sync
@@ -78,12 +76,9 @@ class Tables:
 
     def manifest(self, id: str) -> Manifest:
         try:
-            manifest = manifests.parse((self.folder(id) / MANIFEST_FILE).read_bytes())
+            return manifests.parse((self.folder(id) / MANIFEST_FILE).read_bytes(), id)
         except FileNotFoundError:
             raise Damaged(f"{MANIFEST_FILE} is missing") from None
-        if manifest["id"] != id:
-            raise Damaged(f"{MANIFEST_FILE} is that of {manifest['id']}")
-        return manifest
 
     def entry(self, id: str) -> Entry:
         try:
@@ -119,10 +114,12 @@ class Tables:
 
     def pin(self, id: str, pinned: bool) -> None:
         try:
+            before = self.folder(id).stat()
             if pinned:
                 (self.folder(id) / _PIN_FILE).touch()
             else:
                 (self.folder(id) / _PIN_FILE).unlink(missing_ok=True)
+            os.utime(self.folder(id), ns=(before.st_atime_ns, before.st_mtime_ns))  # Not a use.
             sync(self.folder(id))
         except FileNotFoundError:
             raise not_found(id) from None
@@ -141,5 +138,4 @@ class Tables:
         shutil.rmtree(self.damaged / id, ignore_errors=True)
         with contextlib.suppress(FileNotFoundError):
             self.folder(id).rename(self.damaged / id)
-            metrics.DAMAGED.inc()
-            logs.event("table_damaged", level=logging.WARNING, dataset=id, reason=str(reason))
+            manifests.report_damage(id, reason)

@@ -77,12 +77,10 @@ class Uploads:
         arrived = self._arrived.get(digest)
         return arrived is not None and time.monotonic() - arrived < _AWAITED_SECONDS
 
-    def discard_unused(self, digests: Iterable[str]) -> None:
-        """Remove those that arrived for a build that failed."""
+    def discard_unused(self, digests: Iterable[str]) -> list[str]:
+        """Remove those that arrived for a build that failed, and return them."""
         with self.removing() as remover:
-            for digest in digests:
-                if digest in self._arrived:
-                    remover.remove(digest)
+            return [each for each in digests if each in self._arrived and remover.remove(each)]
 
     @contextlib.contextmanager
     def removing(self) -> Iterator["Remover"]:
@@ -129,8 +127,8 @@ class Incoming:
         self._hash.update(data)
         self._file.write(data)
 
-    def commit(self, expected: str | None = None) -> str:
-        """Store the file and return its digest."""
+    def finish(self, expected: str | None) -> tuple[Path, str]:
+        """The complete file, still in its scratch folder, and its digest."""
         digest = self._hash.hexdigest()
         if expected not in (None, digest):
             raise InvalidRequest(
@@ -138,7 +136,12 @@ class Incoming:
                 "being written, try again once it is complete."
             )
         self._file.close()
-        self._uploads.adopt(Path(self._file.name), digest)
+        return Path(self._file.name), digest
+
+    def commit(self, expected: str | None = None) -> str:
+        """Store the file and return its digest."""
+        path, digest = self.finish(expected)
+        self._uploads.adopt(path, digest)
         return digest
 
 
