@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 from calibfeed.errors import InvalidRequest, LimitExceeded, NotFound, Unauthorized, Unavailable
+from calibfeed_server.permutation import derive, permutation
 from calibfeed_server.sources import revisions
 from harness.hub import card, parquet_bytes
 from harness.sources import jsonl
 from harness.web import Reply, WebServer
+
+SPLITS = ("train", "test")
 
 
 def rows(shard, count, size=8):
@@ -75,6 +78,19 @@ def test_slices_run_across_shards(hub, bench, files):
         assert bench.both_ways("org/data", split=split) == expected
 
 
+def test_the_order_by_shard_is_pinned(hub, bench):
+    """Dataset ids promise these rows, so a change here needs a new pipeline version."""
+    hub.publish("org/data", sharded(20, 300, row_group_size=100))
+    shard = int(permutation(20, derive(42, "shards"))[0])
+    key = derive(42, "shard", shard)
+    group = int(permutation(3, key)[0])
+    rows_in_group = permutation(100, derive(derive(key, group), group * 100))
+    records = bench.records("org/data", 48, shuffle=True)[::16]
+    assert [(r.file, r.index) for r in records] == [
+        (shard, group * 100 + at) for at in rows_in_group[:3]
+    ]
+
+
 def test_the_first_rows_touch_only_the_start_of_the_first_shard(hub, bench):
     files = gzipped(5, 5000, 100)
     hub.publish("org/data", files)
@@ -107,9 +123,6 @@ def test_configs_and_splits_follow_the_card(hub, bench):
         bench.values("org/data", config="a", split="tset")
 
 
-SPLITS = ("train", "test")
-
-
 def test_a_branch_is_pinned_for_a_time_and_a_commit_for_good(hub, bench):
     old = hub.publish("org/data", {"train.jsonl": jsonl(["old"])})
     pinned = bench.pin("org/data")
@@ -122,6 +135,7 @@ def test_a_branch_is_pinned_for_a_time_and_a_commit_for_good(hub, bench):
     later = bench.having(revision_seconds=0)
     assert later.pin("org/data").identity == {"commit": new}
     assert [record.value for record in later.read(pinned)] == ["old"]
+    assert later.pin(f"org/data@{old}").identity == pinned.identity
     with pytest.raises(NotFound, match="no revision 'v9'"):
         bench.pin("org/data", revision="v9")
 

@@ -1,6 +1,8 @@
 """What `datasets` makes of a Hub repository: a config's splits, files and reading options."""
 
+import contextlib
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from calibfeed.errors import CalibfeedError, InvalidRequest, NotFound, Unauthori
 from calibfeed_server.sources import web
 from calibfeed_server.sources.addresses import redact
 from calibfeed_server.sources.hub_api import NoSuchFile, Repository
+from calibfeed_server.sources.readers.base import is_system_fault
 
 # Otherwise it contacts two more hosts.
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
@@ -45,18 +48,34 @@ def read_config(repository: Repository, name: str | None, scratch: Path) -> dict
         reraise=True,
     )
     try:
-        return retrying(_resolve, repository, name, scratch)
-    except CalibfeedError:
+        with _torch_unlisted():
+            return retrying(_resolve, repository, name, scratch)
+    except (CalibfeedError, ImportError, MemoryError):
         raise
     # `datasets` raises errors of any kind for a card that it cannot follow.
     except Exception as error:
         cause = re.sub(r"https?://\S+", lambda url: redact(url.group()), str(error))
         if _is_transient(error):
             raise Unavailable(f"The {repository.title} could not be listed: {cause:.500}") from None
+        if is_system_fault(error):
+            raise
         kind = NotFound if isinstance(error, FileNotFoundError) else InvalidRequest
         hint = " Choose one with config=." if "config" in cause.lower() else ""
         cause = cause.partition("Example of usage")[0].strip()
         raise kind(f"The {repository.title} cannot be loaded: {cause:.2000}{hint}") from None
+
+
+@contextlib.contextmanager
+def _torch_unlisted() -> Iterator[None]:
+    """Workers hide torch with None in `sys.modules`, which `datasets` takes for an import."""
+    hidden = sys.modules.get("torch", sys) is None
+    if hidden:
+        del sys.modules["torch"]
+    try:
+        yield
+    finally:
+        if hidden:
+            sys.modules["torch"] = None  # type: ignore[assignment]
 
 
 def _resolve(repository: Repository, name: str | None, scratch: Path) -> dict[str, Any]:
@@ -91,7 +110,9 @@ def _resolve(repository: Repository, name: str | None, scratch: Path) -> dict[st
 def _is_transient(error: BaseException | None) -> bool:
     while error is not None:
         status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in web.TRANSIENT or isinstance(error, (httpx2.TransportError, ConnectionError)):
+        # By name, as the HTTP library behind the Hub's client differs between its versions.
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        if status in web.TRANSIENT or kinds & {"TransportError", "ConnectionError"}:
             return True
         error = error.__cause__ or error.__context__
     return False
@@ -114,10 +135,8 @@ def _outside(repository: Repository, path: str) -> Unauthorized:
 def _check_cards(repository: Repository) -> None:
     """`datasets` would look at any address or local path that a card names, so look first."""
     try:
-        cards = [
-            DatasetCard(_text(repository, "README.md"), ignore_metadata_errors=True).data.to_dict(),
-            yaml.safe_load(_text(repository, ".huggingface.yaml")),
-        ]
+        readme: Any = DatasetCard(_text(repository, "README.md"), ignore_metadata_errors=True)
+        cards = [readme.data.to_dict(), yaml.safe_load(_text(repository, ".huggingface.yaml"))]
     except (ValueError, TypeError, yaml.YAMLError, RecursionError):
         raise InvalidRequest(f"The card of the {repository.title} is not valid YAML.") from None
     for card in cards:

@@ -3,6 +3,7 @@
 import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from calibfeed_server.sources.segments import Segment
 LANES = 16
 WINDOW = 128
 
+_THREADS = 8
 _DRAWS_AT_ONCE = 1 << 15
 _LARGEST_ROUND = 1 << 18
 _HELD_BYTES = 32 * 1024**2
@@ -87,7 +89,17 @@ def by_shard(segments: Sequence[Segment], seed: int) -> Iterator[Record]:
     """Takes records in turn from `LANES` row groups or file prefixes, of different shards."""
     shards = permutation(len(segments), derive(seed, "shards")).tolist()
     runs = _in_turn((_runs(segments[at], derive(seed, "shard", at)) for at in shards), len(shards))
-    return _in_turn(runs, LANES)
+    # The first requests go out together, as a sample's time is mostly their latency.
+    with ThreadPoolExecutor(_THREADS) as pool:
+        first_files = {segments[at].file.number: segments[at].file for at in shards[:LANES]}
+        list(pool.map(lambda file: file.reader.entry_points(), first_files.values()))
+        started = list(pool.map(_started, itertools.islice(runs, LANES)))
+    yield from _in_turn(itertools.chain(started, runs), LANES)
+
+
+def _started(records: Iterator[Record]) -> Iterator[Record]:
+    first = list(itertools.islice(records, 1))
+    return itertools.chain(first, records)
 
 
 def _runs(segment: Segment, key: int) -> Iterator[Iterator[Record]]:

@@ -97,10 +97,13 @@ def _pin_address(source: Source, label: str, access: Access) -> Pinned:
 
 
 def _pin_repository(source: Source, access: Access) -> Pinned:
-    name = source.label.removeprefix("hf://datasets/").removeprefix("hf://")
+    address = source.label.removeprefix("hf://datasets/").removeprefix("hf://")
+    name, _, at = address.partition("@") if ":" not in address else (address, "", "")
+    if at and source.revision not in (None, at):
+        raise InvalidRequest(f"{name} is given two revisions, by '@' and by revision=.")
     split = "+".join(map(str, parse_split(source.split))) if source.split else None
     reading = _reading(source)
-    revision = revisions.resolve("dataset", name, source.revision, access)
+    revision = revisions.resolve("dataset", name, at or source.revision, access)
     identity = {"commit": revision.commit, "config": source.config, "split": split, **reading}
     return Pinned(
         source,

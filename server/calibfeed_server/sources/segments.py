@@ -1,6 +1,5 @@
 """From the files of a split and its slice to ranges of records in single files."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,10 +16,14 @@ class DataFile:
     number: int
     shard: Shard
     reading: Reading
+    _reader: Reader | None = None
 
-    @functools.cached_property
+    # Not a cached_property: before Python 3.12, all files would wait on its one lock.
+    @property
     def reader(self) -> Reader:
-        return open_reader(self.number, self.shard, self.reading)
+        if self._reader is None:
+            self._reader = open_reader(self.number, self.shard, self.reading)
+        return self._reader
 
 
 @dataclass(frozen=True)

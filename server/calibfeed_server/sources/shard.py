@@ -1,6 +1,5 @@
 """One data file, wherever it lies. Readers know a file only through this."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,4 +14,4 @@ class Shard:
 
     @classmethod
     def local(cls, name: str, path: Path) -> "Shard":
-        return cls(name, functools.partial(path.open, "rb"), path)
+        return cls(name, lambda: path.open("rb"), path)

@@ -56,7 +56,7 @@ def get(request: Request, read: Callable[[httpx2.Response], T]) -> T:
         retry=tenacity.retry_if_exception_type(_Transient), stop=give_up, wait=_wait, reraise=True
     )
     try:
-        return retrying(_attempt, request, read)
+        return retrying(lambda: _attempt(request, read))
     except _Transient as error:
         raise Unavailable(
             f"{redact(request.url)} could not be fetched: {error}. Check the network, or try "

@@ -1,6 +1,8 @@
 """What every reader is given, and what it offers."""
 
 import abc
+import bisect
+import errno
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +20,11 @@ _MOST_NOTES = 20
 
 class BadRecord(Exception):
     """One record cannot be read, but those after it can."""
+
+
+def is_system_fault(error: Exception) -> bool:
+    """Whether the machine failed, as with a full disk. Libraries raise OSError for bad data too."""
+    return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
 
 
 class Spool:
@@ -48,7 +55,8 @@ class Reading:
 
     def note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < _MOST_NOTES:
-            self.notes.append(text)
+            # Sorted, so that the report does not depend on which thread came first.
+            bisect.insort(self.notes, text)
 
     def named_columns(self) -> set[str]:
         """Every column that `text=` or `messages=` could mean, folded."""

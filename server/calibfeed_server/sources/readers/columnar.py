@@ -11,7 +11,7 @@ import pyarrow as pa
 from calibfeed.errors import InvalidRequest
 from calibfeed_server.records import Record
 from calibfeed_server.sources.readers.arrow_values import check_row, depth_of, row_value
-from calibfeed_server.sources.readers.base import BadRecord, Reader
+from calibfeed_server.sources.readers.base import BadRecord, Reader, is_system_fault
 from calibfeed_server.sources.readers.json_values import too_deep
 
 # Says whether any row from the first number up to the second is needed.
@@ -42,6 +42,8 @@ class ColumnarReader(Reader):
             what = f"Reading {self.shard.name}, which may be damaged,"
             raise self.reading.settings.exceeded("max_build_memory", what) from None
         except (pa.ArrowException, OSError, ValueError) as error:
+            if is_system_fault(error):
+                raise
             raise InvalidRequest(
                 f"{self.shard.name} is not a whole {self.kind} file ({str(error).strip():.200}). "
                 "Copy it again, or pass its real format=."

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from calibfeed.errors import InvalidRequest
 from calibfeed_server.settings import Settings
+from calibfeed_server.sources.readers.base import is_system_fault
 from calibfeed_server.sources.shard import Shard
 
 HEAD_BYTES = 64 * 1024
@@ -45,6 +46,8 @@ def _read(file: BinaryIO, size: int, shard: Shard) -> bytes:
     try:
         return file.read(size)
     except (OSError, pa.ArrowException) as error:
+        if is_system_fault(error):
+            raise
         raise InvalidRequest(
             f"{shard.name} is damaged or cut off ({error}). Copy or download it again."
         ) from None

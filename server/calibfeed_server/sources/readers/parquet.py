@@ -23,6 +23,7 @@ _CHAT_COLUMNS = {"tools", "functions", "system", "system_prompt", "chat_template
 
 class ParquetReader(ColumnarReader):
     kind = "Parquet"
+    _known_footer: "_Footer | None" = None
 
     @functools.cached_property
     def _seekable(self) -> Shard:
@@ -42,8 +43,14 @@ class ParquetReader(ColumnarReader):
                 file, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False
             )
 
-    @functools.cached_property
+    # Not a cached_property: before Python 3.12, all files would wait on its one lock.
+    @property
     def _footer(self) -> "_Footer":
+        if self._known_footer is None:
+            self._known_footer = self._read_footer()
+        return self._known_footer
+
+    def _read_footer(self) -> "_Footer":
         with self.explained(), self._open(None) as file:
             self.check_schema(file.schema_arrow)
             footer = _Footer(file.metadata, self._columns(file.schema_arrow.names))
