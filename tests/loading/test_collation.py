@@ -130,7 +130,7 @@ def test_batches_across_many_messages_equal_the_tokenizers_padding(server, batch
 @pytest.mark.parametrize("name", [GPT2, XLMR, "google-bert/bert-base-uncased"])
 def test_other_vocabularies_give_the_models_own_inputs(server, name):
     """GPT-2 has no pad token, XLM-R has ids beyond 16 bits, and BERT takes token types."""
-    texts, tokenizer = ["one", "Привет, 世界, and some more words"], reference(name)
+    texts, tokenizer = ["one", "Привет, 世界: zebras quantize kaleidoscopes ☃ 🦓"], reference(name)
     source = calibfeed.Source(rows=texts)
     options = {"tokenizer": name, "num_samples": 2, "shuffle": False, "batch_size": 2}
     (batch,) = calibfeed.loader(source, server=server.address, **options)

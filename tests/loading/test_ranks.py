@@ -125,6 +125,7 @@ def test_verify_alone_passes_and_without_a_process_group_says_so(even, monkeypat
     [
         ({"dp_rank": 1, "batch_size": 2}, {}, "batch_size is 1 on rank 0 and 2 on rank 1"),
         ({"dp_rank": 1}, {"epoch": 1}, "epoch is 0 on rank 0 and 1 on rank 1"),
+        ({"dp_rank": 1}, {"row_offset": 4}, "row_offset is 0 on rank 0 and 4 on rank 1"),
         ({"dp_rank": 0}, {}, "No rank has dp_rank 1"),
         ({"dp_rank": 0}, {"step": 3}, "Ranks of dp_rank=0 start at"),
     ],

@@ -16,11 +16,26 @@ from harness.shares import dynamic, numbered_rows, prepare
 
 
 @pytest.fixture
-def own(server, start_server, long):
-    """A server to kill, with a copy of the table."""
-    own = start_server()
-    shutil.copytree(server.cache_dir / "tables" / long.id, own.cache_dir / "tables" / long.id)
-    return own
+def start_with(server, start_server):
+    """Starts a server to kill, with a copy of a table. Returns both."""
+
+    def start(table, **flags):
+        own = start_server(**flags)
+        shutil.copytree(*(each.cache_dir / "tables" / table.id for each in (server, own)))
+        return own, calibfeed.Client(own.address).dataset(table.id)
+
+    return start
+
+
+@pytest.fixture
+def own(start_with, long):
+    return start_with(long)[0]
+
+
+@pytest.fixture(scope="module")
+def large(server):
+    """32 MB on the wire, which is more than gRPC buffers."""
+    return prepare(server, numbered_rows([8192] * 20) * 100, seq_len=8192)
 
 
 def digests(batches):
@@ -85,16 +100,13 @@ def test_sigkill_before_and_between_reads_changes_no_tensor(own, long, layout):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 @pytest.mark.parametrize("layout", ["contiguous", "dynamic"])
-def test_a_stream_that_breaks_while_rows_flow_resumes_where_it_was(start_server, layout, how):
-    """The table is 32 MB, more than gRPC buffers, and each batch spans several messages."""
-    server = start_server(drain_seconds=0.01)
-    table = prepare(server, numbered_rows([8192] * 20) * 100, seq_len=8192)
-    options = {"batch_size": 50, "order": "shuffled"}
+def test_a_stream_that_breaks_while_rows_flow_resumes_where_it_was(start_with, large, layout, how):
+    server, table = start_with(large, drain_seconds=0.01, log_level="debug")
+    options = {"batch_size": 50, "order": "shuffled"}  # Each batch spans several messages.
     expected = digests(table.numpy(**options))
     batches = iter(table.numpy(**options, **(dynamic(prefetch=100) if layout == "dynamic" else {})))
     seen = digests(itertools.islice(batches, 3))
     server.stop(how)
-    server.flags["log_level"] = "debug"
     server.start()
     assert seen + digests(batches) == expected
     assert 3 <= server.events("fetch")[-1]["step"] < 40
@@ -136,3 +148,24 @@ def test_a_ledger_lost_in_a_restart_fails_the_job(own, long):
     own.start()
     with pytest.raises(NotFound, match="the ledger was lost"):
         list(batches)
+
+
+@pytest.mark.slow
+def test_servers_share_a_job_through_valkey_which_static_layouts_do_not_need(
+    start_with, long, valkey_server
+):
+    tables = [start_with(long, ledger=valkey_server.url)[1] for _ in range(2)]
+    options, expected = dynamic(dp_size=2, batch_size=50, prefetch=0), long.numpy(batch_size=50)
+    groups = [iter(table.numpy(dp_rank=rank, **options)) for rank, table in enumerate(tables)]
+    seen = [next(groups[0]), next(groups[1])]
+
+    valkey_server.kill()
+    assert digests(tables[0].numpy(batch_size=50)) == digests(expected)
+    with pytest.raises(Unavailable, match="--ledger"):
+        list(tables[1].numpy(dp_rank=0, **options))
+    valkey_server.start()
+    assert digests([*seen, *groups[0]]) == digests(expected)
+
+    valkey_server.wipe()
+    with pytest.raises(NotFound, match="the ledger was lost"):
+        next(groups[1])

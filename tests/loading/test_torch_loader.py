@@ -6,6 +6,7 @@ import gc
 import itertools
 import pickle
 import random
+import subprocess
 import sys
 import threading
 
@@ -134,14 +135,17 @@ def test_ones_own_dataloader_gives_each_batch_once(even):
 
 
 @pytest.mark.slow
-def test_spawned_workers_give_each_batch_once_and_in_order(even):
+def test_spawned_workers_give_each_batch_once_and_in_order(even, capfd):
     loader = DataLoader(
         even.loader(**dynamic(batch_size=5)).dataset,
         batch_size=None,
         num_workers=2,
         multiprocessing_context="spawn",
+        persistent_workers=True,
     )
-    assert numbers(loader) == IN_FIVES
+    for warned in (False, True):
+        assert numbers(loader) == IN_FIVES
+        assert ("does not see set_epoch" in capfd.readouterr().err) == warned
 
 
 FORKS = """
@@ -171,6 +175,21 @@ def test_a_forked_child_is_told_what_to_do_and_the_parent_goes_on(server, long):
     *children, parent = run(sys.executable, "-c", FORKS, server.address, long.id).splitlines()
     assert ["'spawn'" in line for line in children] == [True] * 3
     assert parent == "399 400"
+
+
+LEFT_OPEN = """
+import sys, calibfeed
+table = calibfeed.Client(sys.argv[1]).dataset(sys.argv[2])
+ways = [{}, {"prefetch": 0}, {"layout": "dynamic", "job": "left-open"}]
+begun = [iter(table.numpy(**options)) for options in ways]
+print(len([next(batches) for batches in begun]), "torch" in sys.modules)
+"""
+
+
+def test_a_script_without_torch_may_end_with_iterators_open(server, long):
+    command = [sys.executable, "-X", "dev", "-c", LEFT_OPEN, server.address, long.id]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "3 False\n", "")
 
 
 @pytest.mark.slow

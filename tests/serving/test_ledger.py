@@ -1,4 +1,4 @@
-"""What every ledger must do. Add an implementation to LEDGERS to hold it to all of this."""
+"""What every ledger must do. Add an implementation to `store` to hold it to all of this."""
 
 import asyncio
 import contextlib
@@ -8,21 +8,72 @@ import sqlite3
 from dataclasses import replace
 
 import pytest
+import valkey
 
 from calibfeed import CalibfeedError, InvalidRequest, LimitExceeded, NotFound, Unavailable
+from calibfeed_server import valkey_link
 from calibfeed_server.serving.ledger import Ask, Terms
 from calibfeed_server.serving.sqlite_ledger import SqliteLedger
+from calibfeed_server.serving.valkey_ledger import ValkeyLedger
 from calibfeed_server.settings import Settings
+from harness.server import wait_for
 
 TERMS = Terms(dataset_id="ab", digest="cd", dp_size=3, batch_size=4, order="stored", batches=5)
 
-# Each takes a folder of the test's own and the settings. Ledgers of one test share their store.
-LEDGERS = {"sqlite": lambda folder, settings: SqliteLedger(folder / "ledger", settings)}
+
+class Sqlite:
+    def __init__(self, request):
+        self.path = request.getfixturevalue("tmp_path") / "ledger"
+
+    def open(self, settings):
+        return SqliteLedger(self.path, settings)
+
+    def _connect(self):
+        return contextlib.closing(sqlite3.connect(self.path))
+
+    def contents(self):
+        with self._connect() as database:
+            return [line for line in database.iterdump() if line.startswith("INSERT")]
+
+    def set_back(self, contents):
+        emptying = [f"DELETE FROM {name};" for name in ("jobs", "tokens", "passes", "claims")]
+        with self._connect() as database:
+            database.executescript("".join(["BEGIN;", *emptying, *contents, "COMMIT;"]))
+
+    def make_newer(self):
+        with self._connect() as database:
+            database.execute("PRAGMA user_version = 2")
 
 
-@pytest.fixture(params=LEDGERS)
-def opened(request, tmp_path):
-    return lambda **settings: _closing(LEDGERS[request.param](tmp_path, Settings(**settings)))
+class Valkey:
+    def __init__(self, request):
+        self.url = request.getfixturevalue("valkey_server").url
+        self.client = valkey.Valkey.from_url(self.url)
+        request.addfinalizer(self.client.close)
+
+    def open(self, settings):
+        return ValkeyLedger(valkey_link.connect(self.url), settings)
+
+    def contents(self):
+        return {key: self.client.dump(key) for key in self.client.scan_iter()}
+
+    def set_back(self, contents):
+        for key, value in contents.items():
+            self.client.restore(key, 0, value, replace=True)
+
+    def make_newer(self):
+        self.client.hset("calibfeed:job:j", "about:format", 2)
+
+
+@pytest.fixture(params=[Sqlite, pytest.param(Valkey, marks=pytest.mark.slow)])
+def store(request):
+    return request.param(request)
+
+
+@pytest.fixture
+def opened(store):
+    """Opens a ledger. Those of one test share their store, as servers would."""
+    return lambda **settings: _closing(store.open(Settings(**settings)))
 
 
 @contextlib.asynccontextmanager
@@ -100,8 +151,7 @@ async def test_claims_and_token_survive_a_restart(opened):
         await batches(ledger, 1)
         first = await ledger.claim(ask(0, 0, 2))
     async with opened() as ledger:
-        again = await ledger.claim(ask(0, 0, 3, token=first.token))
-        assert (again.token, again.batches) == (first.token, [1, 2, 3])
+        assert await batches(ledger, 0, 0, 3, token=first.token) == [1, 2, 3]
 
 
 @in_loop
@@ -144,8 +194,8 @@ async def test_an_idle_job_expires_whole_and_any_request_renews_it(opened):
             await batches(lasting, job="idle", epoch=epoch)
         renewed = (await lasting.jobs())[1].expires
         await batches(brief, job="idle")
-        await batches(lasting, job="kept")
         await asyncio.sleep(0.1)
+        await batches(lasting, job="kept")
         (job,) = await lasting.jobs()
         assert job.name == "kept"
         assert job.expires > renewed
@@ -181,36 +231,62 @@ async def test_ranks_racing_through_two_servers_agree_and_take_each_batch_once(o
     assert sorted(taken[0] + taken[1] + taken[2]) == list(range(200))
 
 
-def stored_rows(path):
-    with contextlib.closing(sqlite3.connect(path)) as database:
-        tables = ("jobs", "passes", "claims")
-        return [database.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for name in tables]
+@in_loop
+async def test_a_store_that_was_set_back_is_noticed_even_after_new_claims(opened, store):
+    async with opened() as ledger:
+        early = (await ledger.claim(ask(0, 0))).token
+        backup = store.contents()
+        late = (await ledger.claim(ask(0, 1, token=early))).token
+        bystander = (await ledger.claim(ask(0, 0))).token
+        store.set_back(backup)
+        assert await batches(ledger, 1, 0) == [1]
+        assert await batches(ledger, 0, 1, token=early) == [2]
+        for stale in (ask(0, 2, token=late), ask(0, 1, token=bystander)):
+            with pytest.raises(NotFound, match="was set back"):
+                await ledger.claim(stale)
 
 
 @in_loop
-async def test_sqlite_empties_itself_without_being_asked(tmp_path):
-    path = tmp_path / "ledger"
-    async with _closing(SqliteLedger(path, Settings(job_idle_seconds=0.05))) as ledger:
+async def test_the_largest_numbers_stay_apart(opened):
+    async with opened(job_idle_seconds=1e30) as ledger:
+        for epoch in (2**63 - 1, 2**63 - 2):
+            assert await batches(ledger, 0, 0, 1024, epoch=epoch, task="a:b") == [0, 1, 2, 3, 4]
+        with pytest.raises(NotFound):
+            await batches(ledger, 0, 2**63 - 1)
+        (job,) = await ledger.jobs()
+    assert [(each.task, each.epoch) for each in job.passes] == [
+        ("a:b", 2**63 - 2),
+        ("a:b", 2**63 - 1),
+    ]
+
+
+@in_loop
+async def test_the_store_empties_itself_without_being_asked(opened, store):
+    async with opened(job_idle_seconds=0.05) as ledger:
+        assert await batches(ledger, 0, 0, 3) == [0, 1, 2]
+        await asyncio.to_thread(wait_for, lambda: not store.contents())
+
+
+@in_loop
+async def test_a_newer_format_is_refused_and_left_alone(opened, store):
+    async with opened() as ledger:
+        await batches(ledger)
+    store.make_newer()
+    before = store.contents()
+    async with opened() as ledger:
+        for call in (ledger.jobs, lambda: batches(ledger, 1)):
+            with pytest.raises(CalibfeedError, match=r"format version 2.*Upgrade"):
+                await call()
+    assert store.contents() == before
+
+
+@in_loop
+async def test_sqlite_makes_no_file_until_there_is_a_claim(tmp_path):
+    async with _closing(SqliteLedger(tmp_path / "ledger", Settings())) as ledger:
         assert await ledger.jobs() == []
-        assert not path.exists()
-        await batches(ledger, 0, 0, 3)
-        for _ in range(3000):
-            if not any(stored_rows(path)):
-                break
-            await asyncio.sleep(0.02)
-        assert stored_rows(path) == [0, 0, 0]
-
-
-@in_loop
-async def test_sqlite_of_a_newer_format_is_refused_and_left_alone(tmp_path):
-    path = tmp_path / "ledger"
-    with contextlib.closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
-    before = path.read_bytes()
-    async with _closing(SqliteLedger(path, Settings())) as ledger:
-        with pytest.raises(CalibfeedError, match=r"format version 2.*Upgrade"):
-            await batches(ledger)
-    assert path.read_bytes() == before
+        with pytest.raises(NotFound):
+            await ledger.remove("j")
+    assert list(tmp_path.iterdir()) == []
 
 
 @in_loop

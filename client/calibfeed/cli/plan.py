@@ -1,18 +1,19 @@
 """calibfeed plan"""
 
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from calibfeed.cli.output import echo, emit_json, print_table
-from calibfeed.cli.shared_options import json_option, server_options
+from calibfeed.cli.shared_options import Command, json_option, server_options
 from calibfeed.client import Client
 from calibfeed.v1 import fetch_pb2
 from calibfeed.wire.batches import encode_plan
 from calibfeed.wire.plan import COLLATIONS, ORDERS, STATIC_LAYOUTS, TAILS, Plan, Position
 
 
-def _choice(flag: str, choices: tuple[str, ...], text: str) -> Any:
+def _choice(flag: str, choices: tuple[str, ...], text: str) -> Callable[[Command], Command]:
     kind = click.Choice(choices)
     return click.option(flag, type=kind, default=choices[0], show_default=True, help=text)
 

@@ -21,8 +21,8 @@ def view(feed: Feed, options: LoaderOptions, start: Position) -> View:
     plan["padding_side"] = options.padding_side or feed.manifest["model"]["padding_side"]
     return {
         "table": f"{feed.id} (digest {feed.digest[:12]})",
-        "plan": {**plan, "epoch": start.epoch},
-        "start": f"row_offset={start.row_offset}, step={start.step}",
+        "plan": {**plan, "epoch": start.epoch, "row_offset": start.row_offset},
+        "start": f"step {start.step}",
         "dp_rank": options.dp_rank,
         "unsplit": options.unsplit,
     }

@@ -19,8 +19,8 @@ class Feed:
     rebuild: Callable[[], None] | None  # Prepares the recipe again.
 
     def restore(self) -> None:
-        """See that the server has this very table, building it again if it was evicted."""
-        if self._is_served():
+        """Build the table again if it was evicted. Raises if the server cannot have these rows."""
+        if self._served_digest() == self.digest:
             return
         gone = f"The data set {self.id} is no longer in the server's cache"
         remedy = "Prepare it again and make a new loader; `calibfeed pin` prevents eviction."
@@ -30,12 +30,13 @@ class Feed:
             self.rebuild()
         except CalibfeedError as error:
             raise type(error)(f"{gone}, and building it again failed: {error}") from error
-        if not self._is_served():
+        # No table at all means another eviction or another replica, which the next Fetch meets.
+        if self._served_digest() not in (self.digest, None):
             raise NotFound(f"{gone}, and its recipe did not give the same rows again. {remedy}")
 
-    def _is_served(self) -> bool:
+    def _served_digest(self) -> str | None:
         try:
             found = self.connection.call("GetDataset", dataset_pb2.GetDatasetRequest(id=self.id))
         except NotFound:
-            return False
-        return bool(found.dataset.digest == self.digest)
+            return None
+        return str(found.dataset.digest)

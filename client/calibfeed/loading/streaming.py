@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Generator
 from typing import Any
 
@@ -26,6 +27,15 @@ def stream_blocks(transfer: Transfer, options: LoaderOptions) -> Generator[Block
     direct = options.dynamic or options.prefetch == 0
     source = calls if direct else _ReadAhead(calls, options)
     blocks = source.blocks()
+
+    def stop() -> None:
+        if os.getpid() == process:
+            source.stop()
+            with contextlib.suppress(ValueError):  # At exit, a daemon thread may be inside it.
+                blocks.close()
+
+    # This also runs at exit. An iterator that is still open then is dropped too late to clean up.
+    stop_once = weakref.finalize(calls, stop)
     try:
         for block in blocks:
             yield block
@@ -35,9 +45,9 @@ def stream_blocks(transfer: Transfer, options: LoaderOptions) -> Generator[Block
                     "Start processes with 'spawn', and call iter(loader) in each."
                 )
     finally:
-        if os.getpid() == process:
-            source.stop()
-            blocks.close()
+        # A forked child must not even free its parent's call, which `stop_once` keeps alive.
+        if stop_once.alive and os.getpid() == process:
+            stop_once()
 
 
 class _Calls:

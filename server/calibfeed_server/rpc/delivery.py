@@ -12,7 +12,7 @@ from calibfeed.v1 import fetch_pb2, job_pb2
 from calibfeed.wire.batches import decode_fields, encode_block
 from calibfeed.wire.plan import MOST_CLAIMS, Plan, Position, label
 from calibfeed.wire.recipes import refuse_unknown_fields
-from calibfeed_server import logs, metrics
+from calibfeed_server import logs, metrics, valkey_link
 from calibfeed_server.rpc.auth import admin_only
 from calibfeed_server.serving import shares
 from calibfeed_server.serving.gathering import check_extra_tensor, gather
@@ -20,6 +20,7 @@ from calibfeed_server.serving.ledger import Ask, Grant, Job, Ledger, Terms
 from calibfeed_server.serving.orders import Orders
 from calibfeed_server.serving.shares import Indexes, Share
 from calibfeed_server.serving.sqlite_ledger import LEDGER_FILE, SqliteLedger
+from calibfeed_server.serving.valkey_ledger import ValkeyLedger
 from calibfeed_server.settings import Settings
 from calibfeed_server.store.cache import Cache
 from calibfeed_server.store.manifest import table_digest
@@ -36,7 +37,7 @@ class DeliveryRpcs:
         self._settings = settings
         self._cache = cache
         self._orders = Orders()
-        self._ledger: Ledger = SqliteLedger(cache.root / LEDGER_FILE, settings)
+        self._ledger = _open_ledger(settings, cache)
         self._streams = 0
 
     async def close(self) -> None:
@@ -49,14 +50,15 @@ class DeliveryRpcs:
                 plan.check_table(opened.table.num_rows, position.row_offset)
                 _log_fetch(opened, plan, position, context)
                 share, opening = await self._choose(request, opened, plan, position)
-                if opening.ByteSize():
-                    yield opening.SerializeToString()
                 vocab_size = opened.manifest["model"]["vocab_size"]
                 extras = set(request.extra_tensors)
                 for block in gather(opened.table, share, plan.batch_size, extras, vocab_size):
                     for message in encode_block(block):
                         metrics.SENT_BYTES.inc(len(message))
-                        yield message
+                        yield opening + message  # Joined, they parse as one message.
+                        opening = b""
+                if opening:
+                    yield opening
 
     async def ListShares(
         self, request: fetch_pb2.ListSharesRequest, context: Any
@@ -129,14 +131,14 @@ class DeliveryRpcs:
 
     async def _choose(
         self, request: fetch_pb2.FetchRequest, opened: Opened, plan: Plan, position: Position
-    ) -> tuple[Share, fetch_pb2.FetchResponse]:
-        """The rows to send, and what to say before them."""
+    ) -> tuple[Share, bytes]:
+        """The rows to send, and the fields that the first message has beside its own."""
         order = await self._order(opened, plan, position)
         lengths, size = opened.table.input_ids.lengths, plan.batch_size
         opening = fetch_pb2.FetchResponse()
         if plan.dynamic:
             grant = await self._claim(request, opened, plan, position)
-            opening.job_token = "" if request.job_token else grant.token
+            opening.job_token = grant.token
             whole, share = Share(order), shares.claimed_share(order, size, grant.batches)
         else:
             whole = await _computed(
@@ -148,7 +150,7 @@ class DeliveryRpcs:
         if request.summarize:
             summary = await _computed(len(whole.rows), lambda: _summary(whole, lengths, plan))
             opening.summary.CopyFrom(summary)
-        return share, opening
+        return share, opening.SerializeToString()
 
     async def _claim(
         self, request: fetch_pb2.FetchRequest, opened: Opened, plan: Plan, position: Position
@@ -175,6 +177,12 @@ class DeliveryRpcs:
         grant = await self._ledger.claim(ask)
         metrics.CLAIMS.inc(grant.new)
         return grant
+
+
+def _open_ledger(settings: Settings, cache: Cache) -> Ledger:
+    if settings.ledger:
+        return ValkeyLedger(valkey_link.connect(settings.ledger), settings)
+    return SqliteLedger(cache.root / LEDGER_FILE, settings)
 
 
 async def _computed(rows: int, work: Callable[[], T]) -> T:

@@ -1,13 +1,22 @@
 """The dynamic layout's memory: `(job, task, epoch, dp_rank, step) -> batch`.
 
 A claim never changes and never expires alone. A job expires whole, once no rank has asked for
-`job_idle_seconds`. tests/serving/test_ledger.py holds every implementation to the same behaviour.
+`job_idle_seconds`.
+
+A job gets a fresh random token whenever a call adds claims, and keeps all that it has had. Each
+rank shows the newest that it was given. So a ledger that was wiped, swapped or set back does not
+know the token, even after others have made new claims in the place of the lost ones.
+
+tests/serving/test_ledger.py holds every implementation to the same behaviour.
 """
 
+import json
+import secrets
 from dataclasses import asdict, dataclass
 from typing import Protocol
 
-from calibfeed.errors import InvalidRequest, NotFound
+from calibfeed.errors import CalibfeedError, InvalidRequest, LimitExceeded, NotFound
+from calibfeed_server.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,13 @@ class Terms:
     order: str
     batches: int
 
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Terms":
+        return cls(**json.loads(text))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Ask:
@@ -31,7 +47,7 @@ class Ask:
     step: int
     count: int  # The group's steps from `step` on.
     terms: Terms
-    token: str  # The job's, as this rank was last told it; empty if it never was.
+    token: str  # The newest that this rank was given; empty if it has none.
 
 
 @dataclass(frozen=True)
@@ -58,13 +74,13 @@ class Job:
 
 
 class Ledger(Protocol):
-    """Each call is atomic, also between servers. One that cannot reach its store is Unavailable."""
+    """Changes are atomic, also between servers. A store out of reach is Unavailable."""
 
     async def claim(self, ask: Ask) -> Grant:
         """The group's batches at these steps: those it has, then the next unclaimed ones.
 
-        Raises `lost` if the token is not the job's or the group's earlier steps are not all there,
-        `other_terms`, or LimitExceeded beyond `max_jobs`. A refusal changes nothing.
+        Raises `lost` if the job never had the token or the group's earlier steps are not all there,
+        `other_terms`, `full` or `newer`. A refusal changes nothing.
         """
 
     async def jobs(self) -> list[Job]:
@@ -76,12 +92,16 @@ class Ledger(Protocol):
     async def close(self) -> None: ...
 
 
+def fresh_token() -> str:
+    return secrets.token_hex(12)
+
+
 def lost(ask: Ask) -> NotFound:
     return NotFound(
         f"The ledger does not hold the claims of job {ask.job!r} that dp_rank {ask.dp_rank} "
         f"relies on at step {ask.step}. The job has expired (--job-idle-seconds) or was removed, "
-        "or the ledger was lost or is another server's. Going on could repeat or miss rows: "
-        "restart every rank, under a new job name and without a saved state."
+        "or the ledger was lost, was set back or is another server's. Going on could repeat or "
+        "miss rows: restart every rank, under a new job name and without a saved state."
     )
 
 
@@ -95,6 +115,17 @@ def other_terms(ask: Ask, held: Terms) -> InvalidRequest:
         f"Task {ask.task!r} of job {ask.job!r} runs with other parameters: "
         f"{'; '.join(differences)}. Pass the job's, choose another job name, or remove it with "
         "`calibfeed jobs --remove NAME`."
+    )
+
+
+def full(ask: Ask, settings: Settings) -> LimitExceeded:
+    return settings.exceeded("max_jobs", f"The number of dynamic jobs, with {ask.job!r},")
+
+
+def newer(version: int, known: int) -> CalibfeedError:
+    return CalibfeedError(
+        f"The ledger has format version {version}, and this server reads up to {known}. "
+        "Upgrade the server."
     )
 
 

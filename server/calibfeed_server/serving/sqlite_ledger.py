@@ -2,14 +2,11 @@
 
 import asyncio
 import contextlib
-import json
 import logging
-import secrets
 import sqlite3
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
 
@@ -33,6 +30,9 @@ _SCHEMA = (
         name TEXT PRIMARY KEY, token TEXT NOT NULL, last_used REAL NOT NULL, expires REAL NOT NULL
     )""",
     "CREATE INDEX jobs_by_expiry ON jobs (expires)",
+    """CREATE TABLE tokens (
+        job TEXT REFERENCES jobs ON DELETE CASCADE, token TEXT, PRIMARY KEY (job, token)
+    ) WITHOUT ROWID""",
     """CREATE TABLE passes (
         id INTEGER PRIMARY KEY, job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
         task TEXT NOT NULL, epoch INTEGER NOT NULL, terms TEXT NOT NULL,
@@ -63,8 +63,8 @@ class SqliteLedger:
         return await self._run(_jobs) if self._exists() else []
 
     async def remove(self, job: str) -> None:
-        def delete(database: sqlite3.Connection) -> int:
-            return database.execute("DELETE FROM jobs WHERE name = ?", (job,)).rowcount
+        def delete(database: sqlite3.Connection) -> bool:
+            return database.execute("DELETE FROM jobs WHERE name = ?", (job,)).rowcount > 0
 
         if not (self._exists() and await self._run(delete)):
             raise ledger.unknown(job)
@@ -118,10 +118,7 @@ def _connect(path: Path) -> sqlite3.Connection:
             database.execute("BEGIN IMMEDIATE")
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
-                raise CalibfeedError(
-                    f"The ledger has format version {version}, and this server reads up to "
-                    f"{FORMAT_VERSION}. Upgrade the server, or give it another --cache-dir."
-                )
+                raise ledger.newer(version, FORMAT_VERSION)
             for statement in _SCHEMA if version == 0 else ():
                 database.execute(statement)
         _use_write_ahead_log(database)
@@ -133,8 +130,8 @@ def _connect(path: Path) -> sqlite3.Connection:
 def _use_write_ahead_log(database: sqlite3.Connection) -> None:
     """Claims then outlive the process without a sync each.
 
-    A power cut may lose the newest ones, which their group notices at its next step. The switch
-    fails at once if another server is in the file; the default journal is just as correct.
+    A power cut may lose the newest ones, which ranks notice by their tokens. The switch fails at
+    once if another server is in the file; the default journal is just as correct.
     """
     with contextlib.suppress(sqlite3.OperationalError):
         if database.execute("PRAGMA journal_mode = WAL").fetchone() == ("wal",):
@@ -157,6 +154,11 @@ def _claim(database: sqlite3.Connection, ask: Ask, settings: Settings) -> Grant:
     )
     held = [batch for (batch,) in rows]
     new = range(claimed, min(claimed + ask.count - len(held), ask.terms.batches))
+    if not new:
+        return Grant(token, held, 0)
+    token = ledger.fresh_token()
+    database.execute("INSERT INTO tokens VALUES (?, ?)", (ask.job, token))
+    database.execute("UPDATE jobs SET token = ? WHERE name = ?", (token, ask.job))
     database.executemany(
         "INSERT INTO claims VALUES (?, ?, ?, ?)",
         [(*group, step, batch) for step, batch in enumerate(new, steps)],
@@ -166,32 +168,33 @@ def _claim(database: sqlite3.Connection, ask: Ask, settings: Settings) -> Grant:
 
 
 def _join_job(database: sqlite3.Connection, ask: Ask, settings: Settings) -> str:
-    """The job's token."""
-    found = database.execute("SELECT token FROM jobs WHERE name = ?", (ask.job,)).fetchone()
-    token: str = found[0] if found else secrets.token_hex(16)
-    if ask.token and ask.token != token:
+    """The job's newest token; empty if it has no claims yet."""
+    known = "SELECT 1 FROM tokens WHERE job = ? AND token = ?"
+    if ask.token and not database.execute(known, (ask.job, ask.token)).fetchone():
         raise ledger.lost(ask)
+    found = database.execute("SELECT token FROM jobs WHERE name = ?", (ask.job,)).fetchone()
     if not found:
         (count,) = database.execute("SELECT count(*) FROM jobs").fetchone()
-        settings.enforce("max_jobs", count + 1, f"The number of dynamic jobs, with {ask.job!r},")
+        if count >= settings.max_jobs:
+            raise ledger.full(ask, settings)
     now = time.time()
     database.execute(
-        "INSERT INTO jobs VALUES (?, ?, ?, ?) ON CONFLICT (name) "
+        "INSERT INTO jobs VALUES (?, '', ?, ?) ON CONFLICT (name) "
         "DO UPDATE SET last_used = excluded.last_used, expires = excluded.expires",
-        (ask.job, token, now, now + settings.job_idle_seconds),
+        (ask.job, now, now + settings.job_idle_seconds),
     )
-    return token
+    return found[0] if found else ""
 
 
 def _join_pass(database: sqlite3.Connection, ask: Ask) -> tuple[int, int]:
     """The pass's id, and how many of its batches are claimed."""
     task = (ask.job, ask.task)
     found = database.execute("SELECT terms FROM passes WHERE job = ? AND task = ?", task).fetchone()
-    if found and (held := Terms(**json.loads(found[0]))) != ask.terms:
+    if found and (held := Terms.from_json(found[0])) != ask.terms:
         raise ledger.other_terms(ask, held)
     database.execute(
         "INSERT OR IGNORE INTO passes (job, task, epoch, terms) VALUES (?, ?, ?, ?)",
-        (*task, ask.epoch, json.dumps(asdict(ask.terms))),
+        (*task, ask.epoch, ask.terms.to_json()),
     )
     pass_id, claimed = database.execute(
         "SELECT id, claimed FROM passes WHERE job = ? AND task = ? AND epoch = ?",
@@ -213,5 +216,5 @@ def _jobs(database: sqlite3.Connection) -> list[Job]:
         claimed = database.execute(
             "SELECT dp_rank, count(*) FROM claims WHERE pass = ? GROUP BY dp_rank", (pass_id,)
         )
-        jobs[job].passes.append(Pass(task, epoch, Terms(**json.loads(terms)), dict(claimed)))
+        jobs[job].passes.append(Pass(task, epoch, Terms.from_json(terms), dict(claimed)))
     return list(jobs.values())
