@@ -6,10 +6,10 @@ import signal
 import subprocess
 
 import pytest
-from harness.jobs import all_of, python_hook, rows_of, stored_files, token_file
-from harness.stored import flip_byte
 
 import calibfeed
+from harness.jobs import all_of, python_hook, rows_of, stored_files, token_file
+from harness.stored import flip_byte
 
 pytestmark = pytest.mark.slow
 

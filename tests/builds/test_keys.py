@@ -1,7 +1,6 @@
 import hashlib
 
 import pytest
-from harness.jobs import all_of, token_file
 
 import calibfeed
 from calibfeed.recipe import File, Files, Recipe, Source
@@ -10,6 +9,7 @@ from calibfeed_server.builds.keys import pin_recipe
 from calibfeed_server.settings import Settings
 from calibfeed_server.sources.access import Access
 from calibfeed_server.store.cache import Cache
+from harness.jobs import all_of, token_file
 
 
 def files(name="a.jsonl", digest="1" * 64, **more):

@@ -6,8 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import psutil
 import pytest
+
+import calibfeed
 from harness.jobs import (
     all_of,
+    chat_recipe,
+    frozen_worker,
     prepare_request,
     python_hook,
     raw_stub,
@@ -15,36 +19,13 @@ from harness.jobs import (
     rows_of,
     stored_files,
     token_file,
+    until_stage,
 )
-from harness.models import SMOL
 from harness.server import wait_for
-
-import calibfeed
 
 pytestmark = pytest.mark.slow
 
-CHAT = [{"messages": [{"role": "user", "content": "ping"}]}]
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}x"
-
-
-def chat_recipe(template):
-    source = calibfeed.Source(rows=CHAT)
-    return calibfeed.Recipe(source, tokenizer=SMOL, num_samples=1, chat_template=template)
-
-
-def frozen_worker(server):
-    """Stops a warm worker, so that the next build hangs until the test lets it go on."""
-    calibfeed.Client(server.address).prepare(chat_recipe(None))
-    (worker,) = server.workers()
-    worker.suspend()
-    return worker
-
-
-def until_stage(call, stage):
-    for update in call:
-        if update.progress.stage == stage:
-            return
-    raise AssertionError(f"the call ended before {stage!r}")
 
 
 def gone(process):

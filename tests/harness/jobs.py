@@ -66,3 +66,23 @@ def python_hook(folder, code):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "sitecustomize.py").write_text(code)
     return {"PYTHONPATH": str(folder)}
+
+
+def chat_recipe(template):
+    source = calibfeed.Source(rows=[{"messages": [{"role": "user", "content": "ping"}]}])
+    return calibfeed.Recipe(source, tokenizer=SMOL, num_samples=1, chat_template=template)
+
+
+def frozen_worker(server):
+    """Stops a warm worker, so that the next build hangs until the test lets it go on."""
+    calibfeed.Client(server.address).prepare(chat_recipe(None))
+    (worker,) = server.workers()
+    worker.suspend()
+    return worker
+
+
+def until_stage(call, stage):
+    for update in call:
+        if update.progress.stage == stage:
+            return
+    raise AssertionError(f"the call ended before {stage!r}")

@@ -145,6 +145,10 @@ class ObjectStore:
         now = time.time()
         candidates: list[tuple[float, Listed | Stored]] = []
         result = Collected()
+        # First, so that an upload goes before a table of the same second.
+        for upload in self.bucket.list("uploads"):
+            result.used_bytes += upload.size
+            candidates.append((upload.modified, upload))
         for listed in self.listing().values():
             lasts = _REMOVED_SECONDS if listed.removed_at else _LEFTOVER_SECONDS
             if not listed.exists and now - listed.last_used > lasts:
@@ -153,9 +157,6 @@ class ObjectStore:
             result.used_bytes += listed.size
             if listed.exists and not listed.pinned:
                 candidates.append((listed.last_used, listed))
-        for upload in self.bucket.list("uploads"):
-            result.used_bytes += upload.size
-            candidates.append((upload.modified, upload))
         for last_used, item in sorted(candidates, key=lambda candidate: candidate[0]):
             if result.used_bytes > limit and now - last_used >= spare_seconds:
                 self._evict(item, result)

@@ -1,0 +1,184 @@
+"""`make soak`: mixed jobs against two servers on one small cache, with random kills.
+
+One server is killed again and again, and so are its workers. The other is never touched, and its
+memory must stay level. Every batch is compared with rows that are known without calibfeed.
+"""
+
+import argparse
+import collections
+import itertools
+import json
+import os
+import pydoc_data.topics
+import random
+import statistics
+import sys
+import tempfile
+import threading
+import time
+import uuid
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+import calibfeed
+from harness.jobs import all_of, token_file
+from harness.models import SMOL, reference
+from harness.server import Server
+
+MIB = 2**20
+CACHE_SIZE = 12 * MIB
+JOBS = 4
+LEVEL = 1.10
+
+
+def make_sources(folder):
+    """Files of tokens and of text, and their rows. Together they are several times the cache."""
+    sources = []
+    for seed in range(10):
+        path = folder / f"tokens-{seed}.jsonl"
+        sources.append((path, token_file(path, 48 + 8 * seed, 1024, seed)))
+    texts = sorted(pydoc_data.topics.topics.values())
+    for part in range(2):
+        path = folder / f"text-{part}.jsonl"
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts[part::2]))
+        sources.append((path, reference(SMOL)(texts[part::2]).input_ids))
+    return sources
+
+
+class Soak:
+    def __init__(self, folder, seconds):
+        self.sources = make_sources(folder)
+        flags = {"cache_dir": folder / "cache", "cache_size": CACHE_SIZE, "job_idle_seconds": 120}
+        self.steady = Server(folder / "steady", **flags)
+        self.victim = Server(folder / "victim", **flags)
+        self.seconds = seconds
+        self.stop = threading.Event()
+        self.counts = collections.Counter()
+        self.counting = threading.Lock()
+        self.memory = {"server": [], "largest worker": []}
+
+    def count(self, what, number=1):
+        with self.counting:
+            self.counts[what] += number
+
+    def read(self, loader, expected, most=None):
+        """The ids of the rows that came, each checked."""
+        seen = []
+        for batch in itertools.islice(loader, most):
+            columns = batch["row_id"].ravel(), batch["input_ids"], batch["attention_mask"]
+            for number, ids, mask in zip(*columns, strict=True):
+                assert ids[mask == 1].tolist() == expected[number], "a wrong batch"
+                seen.append(int(number))
+            self.count("batches checked")
+        return seen
+
+    def job(self, rng):
+        path, rows = rng.choice(self.sources)
+        seq_len = rng.choice([64, 256, 512, 1024])
+        expected = [row[:seq_len] for row in rows]
+        client = calibfeed.Client(rng.choice([self.steady, self.victim]).address, timeout=120)
+        dataset = client.prepare(all_of(path, seq_len=seq_len))
+        options = {
+            "batch_size": rng.choice([1, 4, 16]),
+            "dp_size": rng.randint(1, 4),
+            "layout": rng.choice(["contiguous", "strided", "balanced", "dynamic"]),
+            "order": rng.choice(["stored", "shuffled"]),
+            "extra_columns": ["row_id"],
+        }
+        if options["layout"] == "dynamic":
+            options["job"] = uuid.uuid4().hex
+        loaders = [dataset.numpy(dp_rank=rank, **options) for rank in range(options["dp_size"])]
+        self.read(loaders[0], expected, most=1)  # As quantizers do: peek, and start again.
+        if rng.random() < 0.05:
+            client.gc(max_bytes=0)
+        seen = [number for loader in loaders for number in self.read(loader, expected)]
+        assert sorted(seen) == list(range(len(rows))), "rows were lost or repeated"
+        self.count("jobs finished")
+
+    def run_jobs(self, seed):
+        rng = random.Random(seed)
+        while not self.stop.is_set():
+            try:
+                self.job(rng)
+            except calibfeed.CalibfeedError as error:
+                # Two kills of one build's worker fail that build. Nothing else may fail.
+                if "ended with SIGKILL" not in str(error):
+                    raise
+                self.count("builds failed by kills")
+
+    def kill_things(self, seed):
+        rng = random.Random(seed)
+        while not self.stop.wait(rng.uniform(3, 15)):
+            if rng.random() < 0.5 and (workers := self.victim.workers()):
+                rng.choice(workers).kill()
+                self.count("workers killed")
+            else:
+                self.victim.kill()
+                self.victim.start()
+                self.count("servers killed")
+
+    def watch_memory(self, _):
+        def private(process):
+            info = process.memory_info()
+            return (info.rss - getattr(info, "shared", 0)) / MIB
+
+        while not self.stop.wait(1):
+            self.memory["server"].append(private(psutil.Process(self.steady.process.pid)))
+            self.memory["largest worker"].append(
+                max(map(private, self.steady.workers()), default=0)
+            )
+
+    def run(self):
+        tasks = [*[self.run_jobs] * JOBS, self.kill_things, self.watch_memory]
+        try:
+            self.steady.start()
+            self.victim.start()
+            with ThreadPoolExecutor(len(tasks)) as pool:
+                futures = [pool.submit(task, seed) for seed, task in enumerate(tasks)]
+                for future in futures:
+                    future.add_done_callback(lambda _: self.stop.set())
+                try:
+                    self.stop.wait(self.seconds)
+                finally:
+                    self.stop.set()
+            for future in futures:
+                future.result()
+            return calibfeed.Client(self.steady.address).gc().used_bytes
+        finally:
+            for server in (self.steady, self.victim):
+                if server.process:
+                    server.stop()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    seconds = parser.parse_args().seconds
+    warnings.filterwarnings("ignore", message=".*[Pp]adding")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["CALIBFEED_CACHE_DIR"] = str(Path(folder) / "client")
+        soak = Soak(Path(folder), seconds)
+        started = time.monotonic()
+        used = soak.run()
+        for name in ("build_finished", "evicted", "table_damaged"):
+            soak.count(name, len(soak.steady.events(name) + soak.victim.events(name)))
+        problems = ["an internal error"] * ("Traceback" in soak.steady.log() + soak.victim.log())
+    print(f"{time.monotonic() - started:.0f} s, no wrong batch")
+    for name, number in sorted(soak.counts.items()):
+        print(f"{name:24}{number:>10,}")
+    for name, samples in soak.memory.items():
+        quarter = len(samples) // 4
+        early, late = (statistics.median(samples[n * quarter :][:quarter]) for n in (1, 3))
+        print(f"{name + ', MiB':24}{early:10.1f} in the second quarter, {late:.1f} in the last")
+        problems += [f"the {name}'s memory grew"] * (late > early * LEVEL)
+    problems += ["the cache is above its limit"] * (used > CACHE_SIZE)
+    problems += ["a damaged table"] * bool(soak.counts["table_damaged"])
+    problems += ["nothing was evicted"] * (not soak.counts["evicted"])
+    sys.exit("Failed: " + "; ".join(problems) if problems else 0)
+
+
+if __name__ == "__main__":
+    main()
