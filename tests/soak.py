@@ -8,6 +8,7 @@ import argparse
 import collections
 import itertools
 import json
+import logging
 import os
 import pydoc_data.topics
 import random
@@ -82,7 +83,7 @@ class Soak:
         client = calibfeed.Client(rng.choice([self.steady, self.victim]).address, timeout=120)
         dataset = client.prepare(all_of(path, seq_len=seq_len))
         options = {
-            "batch_size": rng.choice([1, 4, 16]),
+            "batch_size": rng.choice([1, 3, 8]),
             "dp_size": rng.randint(1, 4),
             "layout": rng.choice(["contiguous", "strided", "balanced", "dynamic"]),
             "order": rng.choice(["stored", "shuffled"]),
@@ -158,6 +159,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=600)
     seconds = parser.parse_args().seconds
     warnings.filterwarnings("ignore", message=".*[Pp]adding")
+    logging.getLogger("calibfeed").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CALIBFEED_CACHE_DIR"] = str(Path(folder) / "client")
         soak = Soak(Path(folder), seconds)

@@ -96,6 +96,12 @@ def flag(name: str, value: Any) -> bool:
 def string(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise _refuse(name, "a string that is not empty", value)
+    return any_string(name, value)
+
+
+def any_string(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise _refuse(name, "a string", value)
     try:
         value.encode()
     except UnicodeEncodeError:

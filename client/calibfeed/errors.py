@@ -29,9 +29,8 @@ class Unavailable(CalibfeedError):
     """The server, or something it needs, cannot be reached. The call may work later."""
 
 
-BY_NAME: dict[str, type[CalibfeedError]] = {
-    kind.__name__: kind for kind in (CalibfeedError, *CalibfeedError.__subclasses__())
-}
+BY_NAME = {kind.__name__: kind for kind in CalibfeedError.__subclasses__()}
+BY_NAME["CalibfeedError"] = CalibfeedError
 
 
 def kind_of(error: CalibfeedError) -> type[CalibfeedError]:

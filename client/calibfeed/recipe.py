@@ -10,6 +10,7 @@ from dataclasses import field as dataclass_field
 from typing import Any
 
 from calibfeed.checks import (
+    any_string,
     check_options,
     flag,
     json_object,
@@ -21,6 +22,7 @@ from calibfeed.checks import (
     whole,
 )
 from calibfeed.errors import InvalidRequest
+from calibfeed.keywords import checked_keywords
 
 FITS = ("truncate", "full", "window", "pack", "pack_whole")
 FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "text")
@@ -65,6 +67,7 @@ class Files:
             raise InvalidRequest(f"{self.label or 'A list of files'} names one file twice.")
 
 
+@checked_keywords
 @dataclass(frozen=True)
 class Source:
     """Where records come from, and how to read them.
@@ -82,7 +85,7 @@ class Source:
     text: str | None = option(None, string)
     messages: str | None = option(None, string)
     as_chat: bool = option(False, flag)
-    system_prompt: str | None = option(None, string)
+    system_prompt: str | None = option(None, any_string)
     format: str | None = option(None, one_of(*FORMATS))
     encoding: str | None = option(None, string)
     delimiter: str | None = option(None, string)
@@ -123,6 +126,7 @@ class Source:
         return "rows" if self.path is None else os.fspath(self.path)
 
 
+@checked_keywords
 @dataclass(frozen=True)
 class Recipe:
     """Everything that decides a table's rows. Every rank passes the same one.

@@ -26,13 +26,13 @@ _NOT_INHERITED_WHEN_EMBEDDED = (
 def _address(text: str) -> str:
     match = re.fullmatch(r"unix:.+|(?:[^:]+|\[.+\]):(\d{1,5})", text)
     if not match or int(match[1] or 0) > 65535:
-        raise ValueError(f"{text!r} is neither HOST:PORT nor unix:PATH.")
+        raise click.BadParameter(f"{text!r} is neither HOST:PORT nor unix:PATH.")
     return text
 
 
 def _secret(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
-        raise ValueError("it must be printable ASCII without spaces, and not empty.")
+        raise click.BadParameter("it must be printable ASCII without spaces, and not empty.")
     return text
 
 

@@ -140,7 +140,7 @@ def test_sixteen_dynamic_ranks_agree_and_get_every_row_once(cluster, table, star
 
 
 class Link:
-    """Two network namespaces and a cable. Its addresses are loopback ones, and lead nowhere else."""
+    """Two network namespaces and a cable. Its addresses are loopback ones, and lead nowhere."""
 
     SERVER, WORKER = "127.77.0.1", "127.77.0.2"
 

@@ -170,7 +170,7 @@ def test_an_outage_leaves_local_tables_served(start_replica, s3, valkey_server, 
         assert rows_of(patient.prepare(all_of(source)), layout="strided") == rows
         assert rows_of(patient.dataset(dataset.id)) == rows
         for call in needing:
-            with pytest.raises(calibfeed.Unavailable, match="cannot (reach s3|use its --ledger)"):
+            with pytest.raises(calibfeed.Unavailable, match=r"cannot (reach s3|use its --ledger)"):
                 call()
 
     relay.up() if down == "store" else valkey_server.start()

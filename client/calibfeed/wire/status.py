@@ -1,5 +1,7 @@
 """Typed errors as gRPC statuses."""
 
+from typing import Any
+
 import grpc
 
 from calibfeed import errors
@@ -34,8 +36,9 @@ def to_status(error: errors.CalibfeedError) -> tuple[grpc.StatusCode, str, str]:
 
 def verdict(error: grpc.RpcError) -> errors.CalibfeedError | None:
     """The error that the server raised, or None if the call ended some other way."""
-    for key, value in error.trailing_metadata() or ():  # type: ignore[misc, attr-defined, unused-ignore]
+    call: Any = error  # The blocking and the asyncio errors share these methods, but no class.
+    for key, value in call.trailing_metadata() or ():
         if key == ERROR_TRAILER:
-            kind = errors.BY_NAME.get(value) or _KINDS.get(error.code(), errors.CalibfeedError)
-            return kind(error.details())
+            kind = errors.BY_NAME.get(value) or _KINDS.get(call.code(), errors.CalibfeedError)
+            return kind(call.details())
     return None
