@@ -10,6 +10,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY client client
 COPY server server
 RUN pip install --no-cache-dir --no-deps .
+COPY examples/worker.py examples/
 
 # A new named volume takes its owner from this folder.
 RUN useradd --uid 10001 --home-dir /var/cache/calibfeed --create-home calibfeed

@@ -4,29 +4,39 @@ PYTHON ?= python3
 QUANTIZERS ?= llm-compressor auto-round gptqmodel modelopt
 # More for pytest or `uv pip compile`, as in `make test ARGS="-k ranks"`.
 ARGS ?=
+SOAK_SECONDS ?= 600
 
 UV := .envs/uv/.ready
 DEV := .venv/.ready
 PROTO := .envs/proto/.ready
 TOOLS := .envs/tools/.ready
 PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# These have targets of their own.
+APART := --ignore tests/integration --ignore tests/cluster
 
 stubs = .envs/proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/calibfeed/v1/*.proto
 
-.PHONY: help test test-slow test-integration lint format proto demo lock
+.PHONY: help test test-slow test-cluster test-integration soak lint format proto demo lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-18s%s\n", $$1, $$2}'
 
 test: $(DEV) ## Run the quick tests
-	$(PYTEST) -m "not slow" --ignore tests/integration $(ARGS)
+	$(PYTEST) -m "not slow" $(APART) $(ARGS)
 
 test-slow: $(DEV) $(TOOLS) ## Run the tests of many processes, crashes, installs and the docs
-	$(PYTEST) -m slow --ignore tests/integration $(ARGS)
+	$(PYTEST) -m slow $(APART) $(ARGS)
+
+# In one process, since they share an S3 server that is slow to start.
+test-cluster: $(DEV) $(TOOLS) ## Run replicas against real Valkey and S3 servers
+	.venv/bin/pytest tests/cluster $(ARGS)
 
 test-integration: $(DEV) $(QUANTIZERS:%=.envs/%/.ready) ## Quantize with the real quantizers
 	$(PYTEST) $(patsubst %,tests/integration/test_%.py,$(subst -,_,$(QUANTIZERS)) forward_loop) $(ARGS)
+
+soak: $(DEV) ## Run mixed jobs on a small cache, with random kills, for SOAK_SECONDS
+	.venv/bin/python tests/soak.py --seconds $(SOAK_SECONDS)
 
 lint: $(DEV) $(PROTO) $(TOOLS) ## Check style, types, layers, the contract and the workflow
 	.venv/bin/ruff check

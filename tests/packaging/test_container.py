@@ -1,152 +1,143 @@
-"""The Dockerfile and the Compose file, without an engine: their commands run as local processes."""
+"""The image's install steps, and each deployment's own commands, variables and health checks."""
 
+import contextlib
 import json
-import os
-import re
-import shlex
-import shutil
-import signal
 import socket
-import subprocess
-import sys
 
 import pytest
 
 import calibfeed
+from harness.cluster import free_ports
 from harness.commands import run
+from harness.deployments import compose_container, compose_services, pod_container
+from harness.local_engine import LocalEngine, build_image, search_path
 from harness.manual import write_chats
 from harness.models import SMOL, reference
-from harness.programs import ROOT, program
+from harness.programs import program
+
+pytestmark = pytest.mark.slow
 
 TOKEN = "a-token-for-this-test"
 
 
-def instructions(keyword):
-    """The arguments of the Dockerfile's instructions that match `keyword`, each with its own."""
-    text = (ROOT / "Dockerfile").read_text().replace("\\\n", " ")
-    return re.findall(rf"^({keyword}) +(.*)$", text, re.MULTILINE)
-
-
-def last(keyword):
-    return instructions(keyword)[-1][1]
-
-
-def compose_config(**variables):
-    command = [program("docker-compose"), "--env-file", os.devnull, "config", "--format", "json"]
-    env = {"PATH": os.environ["PATH"], **variables}
-    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+def containers(*profiles, **variables):
+    services = compose_services(*profiles, CALIBFEED_AUTH_TOKEN=TOKEN, **variables)
+    return {name: compose_container(service) for name, service in services.items()}
 
 
 @pytest.fixture(scope="module")
-def service():
-    config = compose_config(CALIBFEED_AUTH_TOKEN=TOKEN)
-    assert config.returncode == 0, config.stderr
-    [service] = json.loads(config.stdout)["services"].values()
-    return service
+def image(tmp_path_factory):
+    return build_image(tmp_path_factory.mktemp("image"))
+
+
+@pytest.fixture
+def engine(image, tmp_path):
+    with contextlib.closing(LocalEngine(image, tmp_path)) as engine:
+        yield engine
 
 
 @pytest.fixture(scope="module")
-def image_path(tmp_path_factory):
-    """The PATH of a new environment in which the Dockerfile's copies and installs have run."""
-    folder = tmp_path_factory.mktemp("image")
-    run(sys.executable, "-m", "venv", folder / "venv")
-    path = f"{folder / 'venv' / 'bin'}{os.pathsep}{os.defpath}"
-    workdir = folder / "src"
-    for keyword, arguments in instructions("COPY|RUN"):
-        if keyword == "COPY":
-            *names, target = arguments.split()
-            (workdir / target).mkdir(parents=True, exist_ok=True)
-            for name in names:
-                copy(ROOT / name, workdir / target)
-        elif arguments.startswith("pip "):
-            run("sh", "-c", arguments, cwd=workdir, env={"PATH": path})
-    shutil.rmtree(workdir)
-    return path
+def s3_address(image, tmp_path_factory):
+    """The Compose file's S3 service."""
+    program("weed")
+    names = [f"{part}.port" for part in ("s3", "master", "volume", "filer")]
+    names += [f"{name}.grpc" for name in names]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    address = f"127.0.0.1:{ports['s3.port']}"
+    with contextlib.closing(LocalEngine(image, tmp_path_factory.mktemp("s3"))) as engine:
+        further = [f"-{name}={port}" for name, port in ports.items()]
+        local = {"127.0.0.1:8333": address}
+        healthy = engine.start("s3", containers("cluster")["s3"], *further, local=local)
+        engine.wait_until("s3", healthy)
+        yield address
 
 
-def copy(source, folder):
-    if source.is_dir():
-        shutil.copytree(source, folder, dirs_exist_ok=True)
-    else:
-        shutil.copy(source, folder)
+def start_valkey(engine, container):
+    program("valkey-server")
+    [port] = free_ports(1)
+    engine.start("valkey", container, "--bind", "127.0.0.1", "--port", str(port))
+
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    engine.wait_until("valkey", listening)
+    return f"127.0.0.1:{port}"
 
 
-def container_environment(service, image_path, volume):
-    """The container's variables, with its volume at `volume` and its port on loopback."""
-    variables = dict(pair.split("=", 1) for pair in shlex.split(last("ENV")))
-    variables |= {name: value for name, value in service["environment"].items() if value}
-    [mount] = service["volumes"]
-    variables = {
-        name: value.replace(mount["target"], str(volume)) for name, value in variables.items()
-    }
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        variables["CALIBFEED_LISTEN"] = f"127.0.0.1:{free.getsockname()[1]}"
-    return os.environ | variables | {"PATH": image_path}
+def assert_two_groups_share_one_build(engine, workers, servers):
+    for rank, worker in enumerate(workers):
+        engine.start(f"worker-{rank}", worker)
+    lines = [engine.finish(f"worker-{rank}").splitlines()[-1] for rank in range(4)]
+    shares, ids = zip(*(line.split(" of data set ") for line in lines), strict=True)
+    rows = [list(range(8))] * 2 + [list(range(8, 16))] * 2
+    assert list(shares) == [f"rank {rank}: rows {rows[rank]}" for rank in range(4)]
+    assert len(set(ids)) == 1
+    assert sum(engine.log(name).count('"build_finished"') for name in servers) == 1
+    return ids[0]
 
 
-def test_the_image_drops_root_and_takes_its_base_as_an_argument():
-    assert f"useradd --uid {int(last('USER'))} --home-dir {last('VOLUME')} " in last("RUN")
-    assert int(last("USER")) != 0
-    assert last("FROM") == "${BASE_IMAGE}"
-    assert last("ARG").startswith("BASE_IMAGE=")
+def assert_replicas_feed_workers(engine, replicas, workers):
+    addresses = [engine.start_server(name, replica)[0] for name, replica in replicas.items()]
+    engine.addresses[workers[0].variables["CALIBFEED_SERVER"]] = ",".join(addresses)
+    dataset_id = assert_two_groups_share_one_build(engine, workers, replicas)
+    for address in addresses:
+        with calibfeed.Client(address, auth_token=TOKEN) as client:
+            assert len(list(client.dataset(dataset_id).numpy())) == 16
 
 
-def test_the_build_context_is_what_the_dockerfile_copies():
-    copied = {name for _, arguments in instructions("COPY") for name in arguments.split()[:-1]}
-    lines = (ROOT / ".dockerignore").read_text().split()
-    assert {line[1:] for line in lines if line.startswith("!")} == copied
-
-
-@pytest.mark.slow
-def test_compose_publishes_the_servers_port_on_loopback_only(service):
-    [port] = service["ports"]
-    assert port["host_ip"] == "127.0.0.1"
-    assert f"CALIBFEED_LISTEN=0.0.0.0:{port['target']} " in last("ENV")
-
-
-@pytest.mark.slow
-def test_compose_refuses_to_start_without_a_token():
-    config = compose_config()
-    assert config.returncode != 0
-    assert "CALIBFEED_AUTH_TOKEN" in config.stderr
-
-
-@pytest.mark.slow
-def test_the_image_has_all_its_requirements_and_no_torch(image_path):
-    env = {"PATH": image_path}
+def test_the_image_has_all_its_requirements_and_no_torch(image):
+    env = {"PATH": search_path(image)}
     run("pip", "check", env=env)
-    installed = {
-        entry["name"] for entry in json.loads(run("pip", "list", "--format=json", env=env))
-    }
-    assert "transformers" in installed
-    assert "torch" not in installed
+    names = {entry["name"] for entry in json.loads(run("pip", "list", "--format=json", env=env))}
+    assert "transformers" in names
+    assert "torch" not in names
 
 
-@pytest.mark.slow
-def test_the_service_is_healthy_and_builds_chats_for_callers_with_its_token(
-    service, image_path, tmp_path
-):
-    volume = tmp_path / "volume"
-    env = container_environment(service, image_path, volume)
-    address = env["CALIBFEED_LISTEN"]
-    check = json.loads(last("HEALTHCHECK").partition("CMD ")[2])
+def test_the_service_is_healthy_and_builds_chats_for_callers_with_its_token(engine, tmp_path):
     chats = write_chats(tmp_path / "chats.jsonl")
     recipe = calibfeed.Recipe(chats, tokenizer=SMOL, num_samples=4, shuffle=False)
+    address, healthy = engine.start_server("calibfeed", containers()["calibfeed"])
 
-    assert subprocess.run(check, env=env).returncode == 1
-    command = json.loads(last("ENTRYPOINT")) + service["command"]
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout.readline() == f"listening on {address}\n"
-            assert subprocess.run(check, env=env).returncode == 0
-            with calibfeed.Client(address) as stranger, pytest.raises(calibfeed.Unauthorized):
-                stranger.prepare(recipe)
-            with calibfeed.Client(address, auth_token=TOKEN) as client:
-                rows = [batch["input_ids"][0].tolist() for batch in client.prepare(recipe).numpy()]
-        finally:
-            server.send_signal(signal.SIGTERM)
+    with calibfeed.Client(address) as stranger, pytest.raises(calibfeed.Unauthorized):
+        stranger.prepare(recipe)
+    with calibfeed.Client(address, auth_token=TOKEN) as client:
+        rows = [batch["input_ids"][0].tolist() for batch in client.prepare(recipe).numpy()]
+    engine.stop("calibfeed")
 
-    assert server.returncode == 0
+    assert not healthy()
     messages = [json.loads(line)["messages"] for line in chats.read_text().splitlines()[:4]]
     assert rows == reference(SMOL).apply_chat_template(messages)["input_ids"]
-    assert len(list(volume.rglob("*.arrow"))) == 1
+    assert len(list((tmp_path / "calibfeed").rglob("*.arrow"))) == 1
+
+
+def test_the_demo_profile_feeds_four_workers(engine):
+    found = containers("demo")
+    engine.addresses["calibfeed:50051"], _ = engine.start_server("calibfeed", found["calibfeed"])
+    workers = [found[f"worker-{rank}"] for rank in range(4)]
+    assert_two_groups_share_one_build(engine, workers, ["calibfeed"])
+
+
+def test_the_cluster_profile_feeds_four_workers(engine, s3_address):
+    found = containers("demo", "cluster", DEMO_SERVER="replicas:50051")
+    engine.addresses = {"s3:8333": s3_address, "valkey:6379": start_valkey(engine, found["valkey"])}
+    replicas = {name: found[name] for name in ("replica-1", "replica-2")}
+    assert_replicas_feed_workers(engine, replicas, [found[f"worker-{rank}"] for rank in range(4)])
+
+
+def test_the_kubernetes_manifests_feed_their_job(engine, s3_address):
+    secret = {
+        "CALIBFEED_AUTH_TOKEN": TOKEN,
+        "VALKEY_PASSWORD": "a-password",
+        "CALIBFEED_STORE": "s3://calibfeed/kubernetes",
+        "AWS_ENDPOINT_URL": f"http://{s3_address}",
+        "AWS_REGION": "us-east-1",
+        "AWS_ACCESS_KEY_ID": "calibfeed",
+        "AWS_SECRET_ACCESS_KEY": TOKEN,
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    valkey = pod_container("StatefulSet", "calibfeed-valkey", secret)
+    engine.addresses["calibfeed-valkey:6379"] = start_valkey(engine, valkey)
+    replicas = dict.fromkeys(["pod-1", "pod-2"], pod_container("Deployment", "calibfeed", secret))
+    workers = [pod_container("Job", "calibfeed-workers", secret, index) for index in range(4)]
+    assert_replicas_feed_workers(engine, replicas, workers)

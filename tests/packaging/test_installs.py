@@ -81,7 +81,8 @@ def test_the_client_works_alone_on_the_oldest_versions_that_we_declare(wheel, se
     installed, dataset_id, rows, without_server = json.loads(printed)
     assert not installed.keys() & {"pyarrow", "datasets", "transformers", "torch"}
     assert Version(installed["grpcio"]) == declared_floor("grpcio")
-    assert Version(installed["protobuf"]) == declared_floor("protobuf")
+    # Its release 5.29.0 was withdrawn, so the patch level may be higher.
+    assert Version(installed["protobuf"]).release[:2] == declared_floor("protobuf").release
     texts = [json.loads(line)["text"] for line in corpus.read_text().splitlines()[:6]]
     assert rows == reference(SMOL)(texts, truncation=True, max_length=32)["input_ids"]
     assert "calibfeed[server]" in without_server

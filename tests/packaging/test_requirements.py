@@ -39,7 +39,7 @@ def imported_packages(folder):
     return names - sys.stdlib_module_names - {"calibfeed", "calibfeed_server"}
 
 
-@pytest.mark.parametrize(("folder", "extra"), [("client", "torch"), ("server", "server")])
+@pytest.mark.parametrize(("folder", "extra"), [("client", "torch"), ("server", "cluster")])
 def test_every_package_that_we_import_is_declared(folder, extra):
     providers = packages_distributions()
     ours = declared(extra)
@@ -51,7 +51,7 @@ def test_every_package_that_we_import_is_declared(folder, extra):
     assert undeclared == set()
 
 
-@pytest.mark.parametrize(("lock", "extra"), [("dev", "all"), ("server", "server")])
+@pytest.mark.parametrize(("lock", "extra"), [("dev", "all"), ("server", "cluster")])
 def test_the_locks_meet_what_we_declare(lock, extra):
     path = LOCKS / f"{lock}.txt"
     locked = {pin.name: next(iter(pin.specifier)).version for pin in pins(path) if applies(pin)}
