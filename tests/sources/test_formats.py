@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import random
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.feather
@@ -82,6 +83,16 @@ def test_a_source_cut_into_files_gives_the_sample_of_the_whole(bench):
     whole = bench.values({"a.jsonl": FILES["a.jsonl"]}, shuffle=True, seed=3)
     assert bench.values(parts, shuffle=True, seed=3) == whole
     assert bench.values(parts, shuffle=True, seed=4) != whole
+
+
+def test_a_folder_of_many_files_is_not_held_in_memory(bench):
+    pinned = bench.pin({f"{at}.txt": "x" * 70_000 for at in range(300)})
+    tracemalloc.start()
+    try:
+        assert len(bench.read(pinned, 4, shuffle=True)) == 4
+        assert tracemalloc.get_traced_memory()[1] < 4_000_000
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("count", [0, 1, 5, 100_000])

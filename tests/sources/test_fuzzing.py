@@ -98,7 +98,18 @@ def test_source_strings(bench, tmp_path, monkeypatch):
     (tmp_path / "root").mkdir()
     (tmp_path / "root/a.txt").write_text("a")
     bench = bench.having(data_root=tmp_path / "root")
-    scraps = ["data://", "hf://", "preset://", "https://", "a.txt", "c4", "..", "**", "x" * 300]
+    scraps = [
+        "data://",
+        "s3://",
+        "hf://",
+        "preset://",
+        "https://",
+        "a.txt",
+        "c4",
+        "..",
+        "**",
+        "x" * 300,
+    ]
     scraps += [*"/@:?#[]*%\0\n\\é℀\ud800", "://", "%2e", ":99999", "[z-a]"]
     outcomes = {outcome(bench.pin, text) for text in strings(scraps, 1)}
     assert outcomes == {"result", "error"}

@@ -1,6 +1,7 @@
 import collections
 import gzip
 import random
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -184,6 +185,16 @@ def test_time_outs_rate_limits_and_broken_bodies_are_retried(hub, bench, monkeyp
     hub.fail("00002-of", Reply(b"x" * 100, cut_at=10))
     assert bench.values("org/data") == expected
     assert hub.faults_left == 0
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "7"}, {"RateLimit": '"api";r=0;t=7'}])
+def test_a_rate_limit_is_waited_out_for_as_long_as_the_hub_says(hub, bench, monkeypatch, headers):
+    hub.publish("org/data", {"train.jsonl": b"{}"})
+    hub.fail("revision/main", Reply(status=429, headers=headers))
+    waits = []
+    monkeypatch.setattr("tenacity.nap.time", types.SimpleNamespace(sleep=waits.append))
+    bench.pin("org/data")
+    assert waits == [7]
 
 
 def test_a_hub_that_keeps_refusing_is_an_error_and_never_other_data(hub, bench):

@@ -1,4 +1,4 @@
-"""Web addresses: which may be fetched, and how to show one without its secrets."""
+"""Addresses: whether one lies under a prefix, and how to show one without its secrets."""
 
 import re
 from collections.abc import Iterable
@@ -7,14 +7,17 @@ from urllib.parse import unquote, urlsplit
 from calibfeed.errors import InvalidRequest
 
 _PORTS = {"http": 80, "https": 443}
+_S3 = re.compile(r"s3://([a-z0-9][a-z0-9.-]*)(/(?!\.\.?(/|$))[^/\x00-\x1f\ud800-\udfff]+)*/?")
+_SECRETS_IN_A_PATH = re.compile(r"^[^/:@]*:[^@]*@|\?[^/?]*=.*", re.DOTALL)
 
 
 def redact(address: str) -> str:
     """Without user, password, query and fragment. Takes any string, well formed or not."""
     scheme, mark, rest = address.partition("://")
-    if not mark or scheme in ("data", "hf", "preset"):
+    if not mark or scheme in ("data", "hf", "preset", "s3"):
         # It may be a URL that lacks its scheme, but a lone '?' belongs to a glob.
-        return re.sub(r"^[^/:@]*:[^/@]*@|\?[^/?]*=.*", "", address, flags=re.DOTALL)
+        start = f"{scheme}://" if mark else ""
+        return start + _SECRETS_IN_A_PATH.sub("", address.removeprefix(start))
     rest = re.split(r"[?#]", rest, maxsplit=1)[0] if _has_plain_host(rest) else _after_user(rest)
     host, slash, path = rest.partition("/")
     return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
@@ -31,6 +34,10 @@ def _after_user(rest: str) -> str:
 
 def origin(url: str) -> tuple[str, str, int]:
     """Scheme, host and port. Refuses what two parsers could read differently."""
+    if url.startswith("s3://"):
+        if match := _S3.fullmatch(url):
+            return "s3", match[1], 0
+        raise InvalidRequest(f"{redact(url)!r:.200} is not of the form s3://BUCKET/PATH.")
     try:
         parts = urlsplit(url)
         odd = re.search(r"[\x00-\x1f\x7f\\]", url) or not url.lower().startswith(parts.scheme)
@@ -45,14 +52,19 @@ def origin(url: str) -> tuple[str, str, int]:
 def is_under(url: str, prefixes: Iterable[str]) -> bool:
     """Whether `url` has the origin of a prefix, and a path that stays inside the prefix's."""
     where = origin(url)
-    path = urlsplit(url).path
+    path = _path(url)
     if _climbs(path):
         return False
     for prefix in prefixes:
-        folder = urlsplit(prefix).path.rstrip("/")
+        folder = _path(prefix).rstrip("/")
         if origin(prefix) == where and (path == folder or path.startswith(folder + "/")):
             return True
     return False
+
+
+def _path(url: str) -> str:
+    """In an S3 address, '?' and '#' are part of the key."""
+    return "".join(url[5:].partition("/")[1:]) if url.startswith("s3://") else urlsplit(url).path
 
 
 def _climbs(path: str) -> bool:

@@ -7,22 +7,19 @@ import numpy as np
 
 from calibfeed_server.records import Record
 from calibfeed_server.sources import orders
-from calibfeed_server.sources.pinning import Pinned, PinnedRepository
+from calibfeed_server.sources.pinning import Pinned
 from calibfeed_server.sources.segments import Segment
 
-# It shuffles these with `datasets`, and all else with Python's `random`.
-_SHUFFLED_BY_NUMPY = ("neelnanda/pile-10k", "madao33/new-title-chinese")
 _ROUND_ENDS = [1024 * 4**step for step in range(12)]
 
 
 def shuffled(segments: Sequence[Segment], pinned: Pinned, seed: int) -> Iterator[Record]:
-    if pinned.source.path == "audiocaps":
+    kind = pinned.identity.get("auto_round_order")
+    if kind == "captions":
         return _captions(segments, seed)
-    data = pinned.data
-    by_numpy = isinstance(data, PinnedRepository) and data.name.lower() in _SHUFFLED_BY_NUMPY
 
     def order(total: int) -> list[orders.Positions]:
-        if by_numpy:
+        if kind == "numpy":
             return np.split(np.random.default_rng(seed).permutation(total), _ROUND_ENDS)
         positions = list(range(total))
         random.Random(seed).shuffle(positions)

@@ -6,26 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from calibfeed.errors import InvalidRequest, NotFound, Unauthorized
-from calibfeed_server.settings import Settings
 from calibfeed_server.sources.access import Access
-from calibfeed_server.sources.addresses import is_under, origin, redact
-from calibfeed_server.sources.presets import load_presets
+from calibfeed_server.sources.addresses import redact
+from calibfeed_server.sources.allowing import check_allowed
 from calibfeed_server.sources.remembering import recall
 from calibfeed_server.store.digests import file_digest
 
 if TYPE_CHECKING:
     from httpx2 import Response
-
-
-def check_allowed(url: str, settings: Settings) -> None:
-    origin(url)
-    if settings.embedded or is_under(url, settings.allow_url):
-        return
-    if all(preset.address != url for preset in load_presets(settings)):
-        raise Unauthorized(
-            f"This server may not fetch {redact(url):.300}. Its operator can allow a prefix with "
-            "--allow-url (CALIBFEED_ALLOW_URL); or download the file and pass its path."
-        )
 
 
 def current_digest(url: str, access: Access, notes: list[str]) -> str:
@@ -35,7 +23,7 @@ def current_digest(url: str, access: Access, notes: list[str]) -> str:
             f"{redact(url)} could not be reached, so its revision was not checked; the bytes "
             "downloaded earlier were used."
         )
-    return digest
+    return str(digest)
 
 
 def local_copy(url: str, digest: str, access: Access) -> Path:

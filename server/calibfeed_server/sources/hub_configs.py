@@ -1,6 +1,7 @@
 """What `datasets` makes of a Hub repository: a config's splits, files and reading options."""
 
 import contextlib
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ from calibfeed_server.sources.readers.base import is_system_fault
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 datasets.config.USE_PARQUET_EXPORT = False
 datasets.disable_progress_bars()
+# It warns of each data set that has no card.
+logging.getLogger("huggingface_hub.repocard").setLevel(logging.ERROR)
 
 _LARGEST_CARD_BYTES = 16 * 1024**2
 _LEAVES_REPOSITORY = re.compile(r"[:\\\0]|^\s*[/~]|\.\.")

@@ -7,24 +7,19 @@ from typing import Any
 
 import httpx2
 
-from calibfeed.errors import NotFound, Unavailable
+from calibfeed.errors import NotFound
 from calibfeed.recipe import Source
-from calibfeed_server.settings import Settings
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.hub_api import NoSuchFile, Repository
 from calibfeed_server.sources.layout import Selection
 from calibfeed_server.sources.listing import Listing
 from calibfeed_server.sources.pinning import PinnedRepository
-from calibfeed_server.sources.ranges import remote_shard, whole_copy
+from calibfeed_server.sources.ranges import remote_shards
 from calibfeed_server.sources.splits import SplitPart, default_split, no_such_split, parse_split
-
-# A source within both of these is downloaded whole, and so sampled uniformly.
-_FEW_SHARDS = 4
-_SMALL_BYTES = 32 * 1024**2
 
 
 def listed(
-    data: PinnedRepository, source: Source, access: Access, scratch: Path, shuffle: bool
+    data: PinnedRepository, source: Source, access: Access, scratch: Path, copies: Path | None
 ) -> Listing:
     repository = Repository("dataset", data.name, data.commit)
     config = _config(repository, source.config, access, scratch)
@@ -36,13 +31,7 @@ def listed(
             raise no_such_split(part.name, splits, source.label)
         selections.append(Selection(tuple(name for name, _ in splits[part.name]), part.rows))
         sizes.update(splits[part.name])
-    downloads = _Downloads(repository, access.settings)
-    shards = {
-        name: remote_shard(name, size, functools.partial(downloads.fetch, name, size))
-        for name, size in sizes.items()
-    }
-    if shuffle and len(sizes) <= _FEW_SHARDS and sum(sizes.values()) <= _SMALL_BYTES:
-        shards = {name: whole_copy(shard, scratch) for name, shard in shards.items()}
+    shards = remote_shards(sizes, functools.partial(_fetch, repository), access.settings, copies)
     declared = {
         name: value for name, value in config["options"].items() if getattr(source, name) is None
     }
@@ -62,35 +51,19 @@ def _config(repository: Repository, name: str | None, access: Access, scratch: P
     return config
 
 
-class _Downloads:
-    """One source's requests, which together stay within the limit on a download."""
+def _fetch(repository: Repository, name: str, start: int, stop: int) -> bytes:
+    def read(response: httpx2.Response) -> bytes:
+        # A mirror that ignores ranges sends the file from its start.
+        skip = 0 if response.status_code == 206 else start
+        data = bytearray()
+        for chunk in response.iter_bytes():
+            data += chunk[skip:]
+            skip = max(skip - len(chunk), 0)
+            if len(data) > stop - start:
+                break
+        return bytes(data[: stop - start])
 
-    def __init__(self, repository: Repository, settings: Settings) -> None:
-        self._repository = repository
-        self._settings = settings
-        self._total = 0
-
-    def fetch(self, name: str, size: int, start: int, stop: int) -> bytes:
-        title = f"{name} of the {self._repository.title}"
-        self._total += stop - start
-        self._settings.enforce("max_upload_bytes", self._total, f"Downloading {title}")
-
-        def read(response: httpx2.Response) -> bytes:
-            # A mirror that ignores ranges sends the file from its start.
-            skip = 0 if response.status_code == 206 else start
-            data = bytearray()
-            for chunk in response.iter_bytes():
-                data += chunk[skip:]
-                skip = max(skip - len(chunk), 0)
-                if len(data) > stop - start:
-                    break
-            if len(data) < stop - start:
-                raise Unavailable(f"The Hub sent less than the {size:,} bytes of {title}.")
-            return bytes(data[: stop - start])
-
-        if start == stop:
-            return b""
-        try:
-            return self._repository.file(name, read, {"range": f"bytes={start}-{stop - 1}"})
-        except NoSuchFile:
-            raise NotFound(f"The Hub no longer has {title}.") from None
+    try:
+        return repository.file(name, read, {"range": f"bytes={start}-{stop - 1}"})
+    except NoSuchFile:
+        raise NotFound(f"The Hub no longer has {name} of the {repository.title}.") from None

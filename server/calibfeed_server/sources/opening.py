@@ -7,7 +7,7 @@ from pathlib import Path
 
 from calibfeed.recipe import Recipe
 from calibfeed_server.records import Record, RecordStream
-from calibfeed_server.sources import auto_round, local_files, orders
+from calibfeed_server.sources import auto_round, orders, pinned_files
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.pinning import Pinned, PinnedFiles
 from calibfeed_server.sources.readers.base import Reading, Spool
@@ -21,14 +21,18 @@ _SMALL_SLICE_ROWS = 10_000
 def open_records(
     pinned: Pinned, access: Access, scratch: Path, recipe: Recipe
 ) -> Iterator[RecordStream]:
+    # Only a shuffled read gains from having a small remote source whole.
+    copies = scratch if recipe.shuffle else None
     with contextlib.ExitStack() as stack:
         if isinstance(pinned.data, PinnedFiles):
-            listing = stack.enter_context(local_files.listed(pinned.data, pinned.source, access))
+            listing = stack.enter_context(
+                pinned_files.listed(pinned.data, pinned.source, access, copies)
+            )
         else:
             # Imported here, as a build from local files needs no HTTP client.
             from calibfeed_server.sources import hub_files
 
-            listing = hub_files.listed(pinned.data, pinned.source, access, scratch, recipe.shuffle)
+            listing = hub_files.listed(pinned.data, pinned.source, access, scratch, copies)
         content, index = (
             Spool(stack.enter_context(tempfile.TemporaryFile(dir=scratch))) for _ in range(2)
         )

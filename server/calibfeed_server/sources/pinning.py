@@ -12,14 +12,21 @@ from urllib.parse import unquote, urlsplit
 from calibfeed.checks import changed_options
 from calibfeed.errors import InvalidRequest, NotFound
 from calibfeed.recipe import File, Files, Source, check_digest
-from calibfeed_server.sources import data_root, downloads, layout, revisions
+from calibfeed_server.sources import data_root, downloads, layout, objects, revisions
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.addresses import redact
+from calibfeed_server.sources.allowing import check_allowed
 from calibfeed_server.sources.formats import format_of
 from calibfeed_server.sources.presets import find_preset, nearest_preset
 from calibfeed_server.sources.splits import parse_split
 
 _READING_OPTIONS = ("format", "encoding", "delimiter", "column_names", "unit", "field")
+# auto-round treats these by name, so a copy of one under another name is not the same source.
+_AUTO_ROUND_ORDERS = {
+    "neelnanda/pile-10k": "numpy",
+    "madao33/new-title-chinese": "numpy",
+    "audiocaps": "captions",
+}
 _NOT_FILE_ENCODINGS = ("idna", "punycode", "undefined", "unicode-escape", "raw-unicode-escape")
 
 
@@ -35,9 +42,12 @@ class ServerFile:
     digest: str
 
 
+Place = File | Download | ServerFile | objects.StoredObject
+
+
 @dataclass(frozen=True)
 class PinnedFiles:
-    places: dict[str, File | Download | ServerFile]  # By name.
+    places: dict[str, Place]  # By name.
     selections: tuple[layout.Selection, ...]
 
 
@@ -86,14 +96,22 @@ def _pin_address(source: Source, label: str, access: Access) -> Pinned:
         pinned = _pin_repository(source, access)
     elif scheme == "data":
         pinned = _pin_server_files(source, access)
+    elif scheme == "s3":
+        pinned = _pin_objects(source, access)
     elif scheme.lower() in ("http", "https"):
         pinned = _pin_url(source, access)
     else:
         raise InvalidRequest(
             f"{label!r:.200} cannot be read: an address starts with https://, http://, hf://, "
-            "data:// or preset://."
+            "s3://, data:// or preset://."
         )
-    return dataclasses.replace(pinned, source=dataclasses.replace(pinned.source, path=label))
+    name = pinned.data.name if isinstance(pinned.data, PinnedRepository) else label
+    order = _AUTO_ROUND_ORDERS.get(name.lower())
+    return dataclasses.replace(
+        pinned,
+        source=dataclasses.replace(pinned.source, path=label),
+        identity=pinned.identity | ({"auto_round_order": order} if order else {}),
+    )
 
 
 def _pin_repository(source: Source, access: Access) -> Pinned:
@@ -124,9 +142,17 @@ def _pin_server_files(source: Source, access: Access) -> Pinned:
     return _pin_files(source, list(paths), place, [])
 
 
+def _pin_objects(source: Source, access: Access) -> Pinned:
+    notes: list[str] = []
+    stored = objects.find(source.label, access, notes)
+    source = dataclasses.replace(source, path=redact(source.label))
+    _refuse_options(source, "config", "revision")
+    return _pin_files(source, list(stored), stored.__getitem__, notes)
+
+
 def _pin_url(source: Source, access: Access) -> Pinned:
     url = source.label
-    downloads.check_allowed(url, access.settings)
+    check_allowed(url, access.settings)
     source = dataclasses.replace(source, path=redact(url))
     _refuse_options(source, "config")
     notes: list[str] = []
@@ -139,7 +165,7 @@ def _pin_url(source: Source, access: Access) -> Pinned:
 def _pin_files(
     source: Source,
     names: list[str],
-    place: Callable[[str], File | Download | ServerFile],
+    place: Callable[[str], Place],
     notes: list[str],
 ) -> Pinned:
     selections = layout.select(names, source, notes)

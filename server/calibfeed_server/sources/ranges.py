@@ -1,23 +1,59 @@
 """A remote file as a seekable one. A store needs only a size and a way to fetch a range."""
 
+import functools
 import io
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+from calibfeed.errors import Unavailable
+from calibfeed_server.settings import Settings
 from calibfeed_server.sources.shard import Shard
 
 # Takes the first byte and the one after the last.
 Fetch = Callable[[int, int], bytes]
 
+# A copy is sampled uniformly, so dataset ids depend on these two.
+_FEW_SHARDS = 4
+_SMALL_BYTES = 32 * 1024**2
+
 _FIRST_BLOCK = 64 * 1024
 _LARGEST_BLOCK = 2 * 1024**2
 
 
-def remote_shard(name: str, size: int, fetch: Fetch) -> Shard:
+def remote_shards(
+    sizes: Mapping[str, int],
+    fetch: Callable[[str, int, int], bytes],
+    settings: Settings,
+    copies: Path | None,
+) -> dict[str, Shard]:
+    """One source's files. If they are few and small, they are downloaded whole into `copies`."""
+    total = 0
+
+    def limited(name: str, start: int, stop: int) -> bytes:
+        nonlocal total
+        total += stop - start
+        settings.enforce(
+            "max_upload_bytes", total, f"Downloading {name} and the rest of its source"
+        )
+        data = fetch(name, start, stop) if start < stop else b""
+        if len(data) != stop - start:
+            raise Unavailable(f"{name} does not have the {sizes[name]:,} bytes that were listed.")
+        return data
+
+    shards = {
+        name: _remote_shard(name, size, functools.partial(limited, name))
+        for name, size in sizes.items()
+    }
+    if copies and len(sizes) <= _FEW_SHARDS and sum(sizes.values()) <= _SMALL_BYTES:
+        return {name: _whole_copy(shard, copies) for name, shard in shards.items()}
+    return shards
+
+
+def _remote_shard(name: str, size: int, fetch: Fetch) -> Shard:
     # A file is opened more than once to see what it is, so its start is kept.
     head: list[bytes] = []
 
@@ -31,7 +67,7 @@ def remote_shard(name: str, size: int, fetch: Fetch) -> Shard:
     return Shard(name, lambda: cast(BinaryIO, _RangeFile(size, fetch_or_recall)))
 
 
-def whole_copy(shard: Shard, folder: Path) -> Shard:
+def _whole_copy(shard: Shard, folder: Path) -> Shard:
     with shard.open() as remote, tempfile.NamedTemporaryFile(dir=folder, delete=False) as copy:
         shutil.copyfileobj(remote, copy, 4 * _LARGEST_BLOCK)
     return Shard.local(shard.name, Path(copy.name))

@@ -16,16 +16,17 @@ _locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 def recall(
     key: list[str],
     access: Access,
-    ask: Callable[[bool], str],
+    ask: Callable[[bool], Any],
     fallback: Callable[[], str | None] = lambda: None,
-) -> tuple[str, bool]:
+) -> tuple[Any, bool]:
     """The answer, and whether it is current. `ask` is told if an older answer could stand in."""
     with _guard:
         lock = _locks.setdefault(json_digest(key), threading.RLock())
     # Ranks that start together wait for the first one's answer, and so agree.
     with lock:
-        remembered = access.memo.get(key)
-        if remembered and remembered.age < access.settings.revision_seconds:
+        fresh_for = access.settings.revision_seconds
+        remembered = access.memo.get_shared(key, fresh_for)
+        if remembered and remembered.age < fresh_for:
             return remembered.value, True
         older = remembered.value if remembered else fallback()
         try:
@@ -34,5 +35,4 @@ def recall(
             if older is None:
                 raise
             return older, False
-        access.memo.put(key, answer)
-        return answer, True
+        return access.memo.put_shared(key, answer, fresh_for), True

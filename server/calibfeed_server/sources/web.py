@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from http.cookiejar import DefaultCookiePolicy
@@ -99,7 +100,9 @@ def _attempt(request: Request, read: Callable[[httpx2.Response], T]) -> T:
 
 
 def _refusal(response: httpx2.Response) -> _Transient:
-    after = response.headers.get("retry-after", "")
+    # The Hub says when its limit is lifted in a RateLimit header, not in Retry-After.
+    reset = re.search(r"\br=0;\s*t=(\d+)", response.headers.get("ratelimit", ""))
+    after = response.headers.get("retry-after", reset[1] if reset else "")
     cause = "a rate limit was reached" if response.status_code == 429 else "the server failed"
     return _Transient(
         f"{cause} (HTTP {response.status_code})", float(after) if after.isdecimal() else 0.0
@@ -110,6 +113,8 @@ def _refusal(response: httpx2.Response) -> _Transient:
 def _follow(request: Request) -> Iterator[httpx2.Response]:
     url = request.url
     for _ in range(_MOST_REDIRECTS):
+        if origin(url)[0] == "s3":
+            raise InvalidRequest(f"{redact(request.url)} redirects to an address that is not HTTP.")
         at_home = origin(url) == origin(request.url)
         if request.check:
             request.check(url)

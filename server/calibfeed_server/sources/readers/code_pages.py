@@ -20,6 +20,7 @@ _BESIDE_WORDS = "€£¢¥©§«»„¡¿±÷½¼¾²³µºª"
 
 _UTF8 = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
 _FOREIGN = re.compile(rf"[À-ÿ]{{4}}|[A-Za-z][{_BESIDE_WORDS}][a-z]|[a-z][À-ÖØ-Þ]|\b[‘’“”•–—]{{3}}")
+_PROOF_OF_UTF8 = 1000
 _ASCII = bytes(range(128))
 
 
@@ -33,6 +34,8 @@ def judge(chunks: Iterable[bytes]) -> Literal["utf-8", "cp1252", "unclear"]:
         upper = chunk.translate(None, _ASCII)
         high += len(upper)
         valid += sum(map(len, _UTF8.findall(chunk)))
+        if valid > _PROOF_OF_UTF8 and 10 * valid > 9 * high:
+            break
         seen.update(upper.decode("cp1252", "replace").lower())
         foreign = foreign or bool(_FOREIGN.search(chunk.decode("cp1252", "replace")))
     if 2 * valid > high:

@@ -18,7 +18,7 @@ _EVERY_KEY = "*"
 
 def has_record_lines(text: Text, named_jsonl: bool) -> bool:
     """Whether this is JSON Lines. Each kind is often saved under the other's ending."""
-    lines = [line.strip() for line in text.head.split(b"\n") if line.strip()]
+    lines = [line.strip() for line in text.head().split(b"\n") if line.strip()]
     if not lines:
         return True
     try:

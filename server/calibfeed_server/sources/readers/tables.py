@@ -21,7 +21,7 @@ class CsvReader(SpanReader):
 
     @functools.cached_property
     def _header(self) -> Header:
-        head = self.text.head
+        head = self.text.head()
         if not self.text.head_is_all and b"\n" in head:
             head = head[: head.rindex(b"\n") + 1]
         try:
@@ -114,7 +114,7 @@ class CsvReader(SpanReader):
     @functools.cached_property
     def _pads_rows(self) -> bool:
         """Whether the header, and so every row, ends in a separator."""
-        lines = self.text.head.split(b"\n")[: self._header.last_line]
+        lines = self.text.head().split(b"\n")[: self._header.last_line]
         return bool(lines) and lines[-1].rstrip(b"\r").endswith(self._header.delimiter.encode())
 
 

@@ -33,8 +33,12 @@ class Text:
         head = next(self._recoded([raw_head[len(self._mark) :]]))
         # Old Macs, and Excel's "CSV (Macintosh)", end lines with a carriage return alone.
         self._returns = head.count(b"\r") > 2 * head.count(b"\r\n") + head.count(b"\n") // 2
-        self.head = head.replace(b"\r", b"\n") if self._returns else head
         self.head_is_all = len(raw_head) < compression.HEAD_BYTES
+
+    def head(self) -> bytes:
+        """Read afresh, as a folder may have too many files to keep the head of each."""
+        with contextlib.closing(self.chunks()) as chunks:
+            return next(chunks, b"")
 
     @functools.cached_property
     def offset_in_file(self) -> int | None:

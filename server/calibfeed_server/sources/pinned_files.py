@@ -1,4 +1,4 @@
-"""Pinned files on this machine: the caller's, downloaded ones, and those under --data-root."""
+"""Files that were pinned one by one: the caller's, a URL's, data:// files and S3 objects."""
 
 import contextlib
 import json
@@ -11,22 +11,39 @@ from calibfeed.recipe import File, Source
 from calibfeed_server.sources import data_root, downloads, layout
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.listing import Listing
+from calibfeed_server.sources.objects import Fetcher, StoredObject
 from calibfeed_server.sources.pinning import Download, PinnedFiles, ServerFile
+from calibfeed_server.sources.ranges import remote_shards
 from calibfeed_server.sources.shard import Shard
 
 _LARGEST_STATE_BYTES = 16 * 1024**2
 
 
 @contextlib.contextmanager
-def listed(data: PinnedFiles, source: Source, access: Access) -> Iterator[Listing]:
-    paths = {name: _locate(place, access) for name, place in data.places.items()}
+def listed(
+    data: PinnedFiles, source: Source, access: Access, copies: Path | None
+) -> Iterator[Listing]:
+    shards = _shards(data, access, copies)
     _check_unchanged(data, access)
-    for folder, shards in layout.saved_shards(list(paths)).items():
+    for folder, saved in layout.saved_shards(list(shards)).items():
         state = posixpath.join(folder, layout.STATE_FILE)
-        _check_state(paths[state], shards, f"{state} in {source.label}")
+        _check_state(shards[state], saved, f"{state} in {source.label}")
     names = [name for selection in data.selections for name in selection.names]
-    yield Listing(source, {name: Shard.local(name, paths[name]) for name in names}, data.selections)
+    yield Listing(source, {name: shards[name] for name in names}, data.selections)
     _check_unchanged(data, access)
+
+
+def _shards(data: PinnedFiles, access: Access, copies: Path | None) -> dict[str, Shard]:
+    shards, stored = {}, {}
+    for name, place in data.places.items():
+        if isinstance(place, StoredObject):
+            stored[name] = place
+        else:
+            shards[name] = Shard.local(name, _locate(place, access))
+    if not stored:
+        return shards
+    sizes = {name: place.size for name, place in stored.items()}
+    return remote_shards(sizes, Fetcher(stored, access), access.settings, copies)
 
 
 def _locate(place: File | Download | ServerFile, access: Access) -> Path:
@@ -44,10 +61,10 @@ def _check_unchanged(data: PinnedFiles, access: Access) -> None:
             raise InvalidRequest(f"{name} changed during the build. Try again once it is complete.")
 
 
-def _check_state(path: Path, shards: list[str], label: str) -> None:
+def _check_state(state: Shard, shards: list[str], label: str) -> None:
     """The names in a state.json are compared with the folder's shards, and never opened."""
     try:
-        with path.open("rb") as file:
+        with state.open() as file:
             entries = json.loads(file.read(_LARGEST_STATE_BYTES))["_data_files"]
         declared = [entry["filename"] for entry in entries]
     except (ValueError, KeyError, TypeError, RecursionError):
