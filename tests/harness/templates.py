@@ -65,8 +65,15 @@ FAMILIES = {
 {% else %}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}""",
     # EOS follows the whole chat.
     "phi": """
-{% for m in messages %}{% if m.role == 'assistant' %}<|bot|>\\n«{{ m.content }}<|end|>»\\n
+{% for m in messages %}{% if m.role == 'assistant' %}<|bot|>\\n
+«{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}<|end|>»\\n
 {% else %}<|user|>\\n{{ m.content }}<|end|>\\n{% endif %}{% endfor %}</s>""",
+    # The last turn ends in EOS instead, whether it is an answer or a call.
+    "olmo": """
+{% for m in messages %}<|im_start|>{{ m.role }}\\n{% if m.role == 'assistant' %}
+«{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}
+{{ '</s>' if loop.last else '<|im_end|>' }}»\\n
+{% else %}{{ m.content }}<|im_end|>\\n{% endif %}{% endfor %}""",
     # Nothing ends a turn but the next header.
     "glm": """
 {% for m in messages %}{% if m.role == 'assistant' %}<|bot|>\\n«{{ m.content }}»

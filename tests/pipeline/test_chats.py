@@ -47,6 +47,7 @@ def tokenizer():
         },
         {"prompt": turns("ping"), "completion": turns("", "pong")[1:]},
         {"text": turns("ping", "pong")},
+        {"conversations": {"from": ["human", "gpt"], "value": ["ping", "pong"]}},
         turns("ping", "pong"),
     ],
 )

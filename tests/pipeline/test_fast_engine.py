@@ -78,3 +78,11 @@ def test_the_operator_can_force_the_reference_and_gets_the_same_bytes():
     fast = build(["a b"], wrap(byte_reference()))
     forced = build(["a b"], Tokenizer(byte_reference(), Settings(engine="reference")))
     assert (fast.engine, forced.engine, fast.files) == ("fastokens", "transformers", forced.files)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["prose/wikitext2_test.raw", "code/mbpp.jsonl"])
+def test_a_text_too_long_to_be_checked_whole_has_the_ids_of_transformers(data_dir, file):
+    text = (data_dir / file).read_text(encoding="utf-8")
+    table = build([text], SMOL, seq_len=2**20)
+    assert (table.rows, table.engine) == (reference(SMOL)([text])["input_ids"], "fastokens")

@@ -66,7 +66,7 @@ def test_a_stock_template_gets_the_mask_that_generation_tags_would_give(tokenize
     check_against_generation_tags(tokenizer, family, CHATS[chat])
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen", "mistral", "harmony"])
+@pytest.mark.parametrize("family", ["llama", "qwen", "mistral", "harmony", "olmo", "phi"])
 @pytest.mark.parametrize("chat", TOOL_CHATS)
 def test_tool_calls_are_selected_and_their_results_are_not(tokenizer, family, chat):
     check_against_generation_tags(tokenizer, family, TOOL_CHATS[chat], TOOLS)

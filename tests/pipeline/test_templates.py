@@ -77,6 +77,32 @@ def test_named_templates_are_chosen_as_transformers_chooses():
         build(records, tokenizer, chat_template="template.jinja")
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}",
+        "{{ m.content[0].text + '' }}",
+    ],
+)
+def test_a_template_that_reads_only_parts_gets_parts(content):
+    template = "{% for m in messages %}{{ m.role }}: " + content + "<|end|>{% endfor %}"
+    assert rendered(template) == "user: a<|end|>assistant: b<|end|>"
+    assert rendered(template, loss_mask="assistant") == rendered(template)
+
+
+def test_a_template_that_prints_no_content_is_reported():
+    table = build([turns("w1")], word_tokenizer(), chat_template="<user> {{ messages[0].value }}")
+    assert table.report["sources"][0]["left_out_by_template"] == {"content": 1}
+
+
+@pytest.mark.parametrize("arguments", [{"n": "é"}, '{"n":"é"}'])
+def test_a_template_that_needs_arguments_as_text_gets_json(arguments):
+    template = "{% for c in messages[0].tool_calls %}{{ 'f' + c.function.arguments }}{% endfor %}"
+    chat = [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}]
+    row = build([chat], wrap(byte_reference()), chat_template=template).rows[0]
+    assert byte_reference().decode(row) == 'f{"n": "é"}'
+
+
 def test_a_chat_that_the_template_refuses_is_a_bad_row():
     with pytest.raises(InvalidRequest, match=r"line 1: .*Take turns"):
         build([turns("a") * 2], word_tokenizer(), chat_template=stock("gemma"))
@@ -112,3 +138,10 @@ def test_a_tokenizer_that_encodes_markers_in_messages_as_text_is_obeyed():
     row = build([chat], wrap(tokenizer)).rows[0]
     assert row == tokenizer.apply_chat_template(chat)["input_ids"]
     assert row.count(tokenizer.convert_tokens_to_ids("<|end|>")) == 2
+
+
+def test_a_refusal_that_quotes_a_lone_surrogate_can_still_be_sent():
+    template = "{{ raise_exception(messages[0].content) }}"
+    with pytest.raises(InvalidRequest) as caught:
+        build([turns("a\ud800")], word_tokenizer(), chat_template=template)
+    assert rb"a\ud800" in str(caught.value).encode()

@@ -213,3 +213,13 @@ def test_a_hub_id_is_never_read_as_a_path(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
     with pytest.raises(InvalidRequest, match="working folder"):
         load(folder.name)
+
+
+@pytest.mark.parametrize("loss_mask", [None, "assistant"])
+def test_text_on_which_the_tokenizer_fails_is_one_bad_row(folder, loss_mask):
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    definition["model"]["unk_token"] = "<missing>"
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    chats = [turns("w1", "w2"), turns("w1", "strange"), turns("w3", "w4")]
+    table = build(chats, load(folder), on_bad_row="skip", loss_mask=loss_mask)
+    assert (table.records, table.report["dropped"]) == ([[0], [2]], {"bad_row": 1})

@@ -23,6 +23,8 @@ def read_messages(value: Any) -> list[Message]:
     turns = parsed(value, "the chat")
     if turns is None:
         return []
+    if isinstance(turns, Mapping):
+        turns = _transposed(turns)
     if not isinstance(turns, list):
         raise BadRecord(f"a chat is a list of messages, not {kind_of(turns)}")
     return [_message(turn) for turn in turns]
@@ -38,6 +40,14 @@ def says_nothing(messages: list[Message]) -> bool:
         message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content")
         for message in messages
     )
+
+
+def _transposed(columns: Mapping[Any, Any]) -> Any:
+    """`datasets` stores a Sequence of objects as an object of lists."""
+    lengths = {len(values) if isinstance(values, list) else None for values in columns.values()}
+    if len(lengths) != 1 or None in lengths:
+        return columns
+    return [dict(zip(columns, turn, strict=True)) for turn in zip(*columns.values(), strict=True)]
 
 
 def _message(turn: Any) -> Message:

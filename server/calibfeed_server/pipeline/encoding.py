@@ -19,7 +19,7 @@ class TextEncoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._fast = tokenizer.fast
+        self._mismatched = False
         self._engines: set[str] = set()
 
     @property
@@ -43,12 +43,13 @@ class TextEncoder:
     def _encode_all(self, texts: list[str]) -> list[Ids | Exception]:
         if not texts:
             return []
+        fast = None if self._mismatched else self._tokenizer.fast
         try:
-            if self._fast and (rows := self._fast.encode(texts)) is not None:
+            if fast and (rows := fast.encode(texts)) is not None:
                 self._engines.add("fastokens")
                 return list(rows)
         except Mismatch:
-            self._fast = None
+            self._mismatched = True
         self._engines.add("transformers")
         return self._encode_by_reference(texts)
 
@@ -63,19 +64,27 @@ class TextEncoder:
             return [result for text in texts for result in self._encode_by_reference([text])]
 
     def _sample(self, document: Document, encoded: Iterator[Ids | Exception]) -> Sample | Dropped:
-        tokens = document.content
-        if isinstance(tokens, str) and document.spans:
-            self._engines.add("transformers")
-            tokens = Tokens(*self._tokenizer.encode_with_mask(tokens, document.spans))
-        elif isinstance(tokens, str):
-            if isinstance(ids := next(encoded), Exception):
-                return bad_row(document.origin.where, f"the tokenizer fails on it: {ids!s:.200}")
-            tokens = Tokens(ids)
+        tokens = self._tokens(document, encoded)
+        if isinstance(tokens, Exception):
+            return bad_row(document.origin.where, f"the tokenizer fails on it: {tokens!s:.200}")
         if not len(tokens.ids):
             return Dropped("empty")
-        return (
-            self._framed(document, tokens.ids) if document.framed else self._bare(document, tokens)
-        )
+        if document.framed:
+            return self._framed(document, tokens.ids)
+        return self._bare(document, tokens)
+
+    def _tokens(self, document: Document, encoded: Iterator[Ids | Exception]) -> Tokens | Exception:
+        if isinstance(document.content, Tokens):
+            return document.content
+        if not document.spans:
+            return ids if isinstance(ids := next(encoded), Exception) else Tokens(ids)
+        self._engines.add("transformers")
+        try:
+            return Tokens(*self._tokenizer.encode_with_mask(document.content, document.spans))
+        except MemoryError:
+            raise
+        except Exception as error:
+            return error
 
     def _framed(self, document: Document, body: Ids) -> Sample | Dropped:
         prefix, suffix = self._tokenizer.prefix, self._tokenizer.suffix

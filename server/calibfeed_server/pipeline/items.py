@@ -85,4 +85,6 @@ class Fitted:
 
 
 def bad_row(where: str, problem: object) -> Dropped:
-    return Dropped("bad_row", f"{where}: {str(problem).rstrip('.')}.")
+    message = f"{where}: {str(problem).rstrip('.')}."
+    # A template's own message can quote a lone surrogate, which nothing could send or store.
+    return Dropped("bad_row", message.encode(errors="backslashreplace").decode())

@@ -32,6 +32,15 @@ class _Marked:
     marks: dict[str, int]
 
 
+@dataclass
+class _Closing:
+    """How a template ends an assistant's turn. The next turn's header does not count."""
+
+    pattern: re.Pattern[str]
+    after_chat: str = ""  # What it prints after the last turn's end, such as an EOS.
+    within_chat: str | None = None  # The marker that ends a turn which is not the last.
+
+
 class AssistantFinder:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
@@ -64,17 +73,24 @@ class AssistantFinder:
         end = start if says_nothing([message]) else marked.marks.get(f"E{turn}")
         if end is None or message.get("tool_calls"):
             return start, self._end_as_last_turn(marked, turn, start)
-        closer = self._closer.match(marked.text, end) if self._closer else None
+        closer = self._closing.pattern.match(marked.text, end)
         return start, closer.end() if closer else end
 
     @functools.cached_property
-    def _closer(self) -> re.Pattern[str] | None:
-        """What ends an assistant's turn, if anything does: the next header does not count."""
-        probe = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE}])
-        tail = self._template.render(probe).partition(PROBE)[2].strip()
-        if self._special.match(tail):
-            return re.compile(rf"\s*(?:{self._special.pattern})")
-        return re.compile(rf"\s*{re.escape(tail)}") if tail else None
+    def _closing(self) -> _Closing:
+        answered = [{"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE}]
+        last, middle = (
+            self._template.render(Chat(messages)).partition(PROBE)[2].strip()
+            for messages in (answered, answered + answered[:1])
+        )
+        if not (closer := self._special.match(last)):
+            return _Closing(re.compile(rf"\s*{re.escape(last)}" if last else ""))
+        between = self._special.match(middle)
+        return _Closing(
+            re.compile(rf"\s*(?:{self._special.pattern})"),
+            after_chat=last[closer.end() :],
+            within_chat=between.group() if between else None,
+        )
 
     def _start_after_header(self, marked: _Marked, turn: int) -> int:
         """Where the text stops agreeing with that of a plain answer in this turn's place."""
@@ -95,24 +111,17 @@ class AssistantFinder:
     def _end_as_last_turn(self, marked: _Marked, turn: int, start: int) -> int:
         """Where the turn ends, judged by how the chat would end if it stopped there."""
         anchor, ending = self._since_anchor(marked, turn, [marked.chat.messages[turn]])
-        ending = ending.rstrip()
+        ending = ending.rstrip().removesuffix(self._closing.after_chat)
         if marked.text.startswith(ending, anchor):
             return anchor + len(ending)
         later = [at for mark, at in marked.marks.items() if int(mark[1:]) > turn and at >= start]
         limit = min(later, default=len(marked.text))
         start = max(start, marked.marks.get(f"E{turn}", 0))
-        for closer in self._closing_tokens(ending):
-            if (at := marked.text.find(closer, start, limit)) >= 0:
+        final = [marker for marker in self._special.findall(ending)[-1:] if ending.endswith(marker)]
+        for closer in (*final, self._closing.within_chat):
+            if closer and (at := marked.text.find(closer, start, limit)) >= 0:
                 return at + len(closer)
         raise BadRecord(_NO_MASK)
-
-    def _closing_tokens(self, ending: str) -> Iterator[str]:
-        """The markers that a rendering ends in, last first. The last may close the whole chat."""
-        for marker in reversed(list(self._special.finditer(ending))):
-            if ending[marker.end() :].strip():
-                return
-            yield marker.group()
-            ending = ending[: marker.start()]
 
     def _since_anchor(self, marked: _Marked, turn: int, then: list[Message]) -> tuple[int, str]:
         """Renders the turns before `turn`, and `then`.

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import json
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any
@@ -37,6 +38,7 @@ class ChatTemplate:
         self._options = dict(recipe.template_kwargs or {})
         self.exists = bool(self._given or tokenizer.reference.chat_template)
         self.overhead = functools.cache(self._overhead)
+        self._content_shape = functools.cache(self._find_content_shape)
         self._check_options()
 
     def _check_options(self) -> None:
@@ -65,12 +67,37 @@ class ChatTemplate:
         return _FIXED_DATE + text if "strftime_now" in text else text
 
     def apply(self, chat: Chat, **arguments: Any) -> Any:
-        """`apply_chat_template` with the recipe's options, and typed errors."""
-        options = {**self._options, **({"tools": chat.tools} if chat.tools else {}), **arguments}
+        """`apply_chat_template`, with the chat in the shape that this template reads."""
         source = self.source(chat)
+        options = {**({"tools": chat.tools} if chat.tools else {}), **arguments}
+        messages = chat.messages
+        if self._content_shape(source) == "parts":
+            messages = list(map(_in_parts, messages))
+        try:
+            return self._apply(source, messages, **options)
+        except BadRecord as refusal:
+            if not any("tool_calls" in message for message in messages):
+                raise
+            with contextlib.suppress(BadRecord, TypeError, ValueError):
+                return self._apply(source, list(map(_with_json_arguments, messages)), **options)
+            raise refusal from None
+
+    def _find_content_shape(self, source: str) -> str | None:
+        """Templates of vision models read only lists of parts, and print nothing for a string."""
+        turn = {"role": "user", "content": PROBE}
+        refused = False
+        for shape, message in (("string", turn), ("parts", _in_parts(turn))):
+            try:
+                if PROBE in self._apply(source, [message], tokenize=False):
+                    return shape
+            except BadRecord:
+                refused = True
+        return "string" if refused else None
+
+    def _apply(self, source: str, messages: list[Message], **arguments: Any) -> Any:
         try:
             return self.tokenizer.reference.apply_chat_template(
-                chat.messages, chat_template=source, **options
+                messages, chat_template=source, **{**self._options, **arguments}
             )
         except (jinja2.TemplateSyntaxError, SecurityError) as error:
             raise InvalidRequest(
@@ -86,7 +113,7 @@ class ChatTemplate:
 
     def omitted(self, chat: Chat, text: str) -> tuple[str, ...]:
         """The parts of `chat` without which it still renders as `text`."""
-        found = []
+        found = [] if self._content_shape(self.source(chat)) else ["content"]
         for part, other in _variants(chat):
             with contextlib.suppress(BadRecord):
                 if self.render(other) == text:
@@ -103,6 +130,21 @@ class ChatTemplate:
         except Exception:  # This only feeds a finding. A real chat's fault is raised for that chat.
             return 0, 0
         return len(preamble), len(markup) // 2
+
+
+def _in_parts(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_json_arguments(message: Message) -> Message:
+    """For templates that join a call's arguments to other text."""
+    calls = []
+    for call in message.get("tool_calls", []):
+        arguments = call["function"]["arguments"]
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def _variants(chat: Chat) -> Iterator[tuple[str, Chat]]:

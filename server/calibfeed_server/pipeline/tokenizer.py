@@ -36,10 +36,15 @@ class Tokenizer:
             definition = backend.to_str()
         self.fingerprint = self._fingerprint(definition)
         # What `decoding` reads. A tokenizer written in Python has no such definition.
-        self.compressed = definition and zstandard.compress(definition.encode(), 1)
-        self.fast: FastEngine | None = None
-        if definition and settings.engine == "auto" and _encodes_by_backend_alone(reference):
-            self.fast = load_fast_engine(definition, self.encode)
+        self.compressed = zstandard.compress(definition.encode(), 1) if definition else None
+        self._may_be_fast = settings.engine == "auto" and _encodes_by_backend_alone(reference)
+
+    @functools.cached_property
+    def fast(self) -> FastEngine | None:
+        """Loaded when first needed: builds with masks, or from tokens, never need it."""
+        if not self._may_be_fast or self.compressed is None:
+            return None
+        return load_fast_engine(zstandard.decompress(self.compressed).decode(), self.encode)
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """The reference's ids, with no special tokens added and nothing cut."""
