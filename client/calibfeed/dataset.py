@@ -49,6 +49,18 @@ class Rebuild:
         return self
 
 
+def _at_commits(recipe: Recipe, resolved: dict[str, Any]) -> Recipe:
+    """A branch on the Hub may move while a job runs."""
+    sources = [
+        dataclasses.replace(source, revision=known.get("revision", source.revision))
+        for source, known in zip(recipe.sources, resolved["sources"], strict=True)
+    ]
+    tokenizer, known = recipe.tokenizer, resolved["tokenizer"]
+    if isinstance(tokenizer, str) and tokenizer == known["path"] and "revision" in known:
+        tokenizer = f"{tokenizer}@{known['revision']}"
+    return dataclasses.replace(recipe, source=sources, tokenizer=tokenizer)
+
+
 class Description:
     """What is known of a table. `cache_hit` is False only if the call that gave it built it."""
 
@@ -69,7 +81,10 @@ class Description:
         self.manifest: dict[str, Any] = json.loads(message.manifest_json)
         self.report = Report(self.manifest["report"])
         self._connection = connection
-        self._rebuild = None if anchored is None else Rebuild(connection, anchored, self.id)
+        self._rebuild = None
+        if anchored is not None:
+            pinned = _at_commits(anchored, self.manifest["recipe"])
+            self._rebuild = Rebuild(connection, pinned, self.id)
 
     @property
     def recipe(self) -> Recipe:

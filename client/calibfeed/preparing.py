@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import re
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,25 +32,28 @@ _MOST_LOST_BUILDS = 10
 @dataclass(frozen=True)
 class Outcome:
     prepared: dataset_pb2.Prepared
-    waited_for_build: bool
+    just_built: bool
 
 
 def prepare(
     connection: Connection, anchored: Recipe, meanwhile: Callable[[], object] | None = None
 ) -> Outcome:
     """`meanwhile` is called once if there is a build to wait for."""
+    started = time.time()
     with Stage(in_place=connection.embedded) as stage, contextlib.closing(Progress()) as progress:
         conversation = _Conversation(connection, stage.add(anchored), stage, progress, meanwhile)
         prepared = connection.retry(conversation.attempt)
         stage.memo.save()
-    return Outcome(prepared, conversation.builds > 0 or not prepared.cache_hit)
+    # Waiting for another rank's server counts. Waiting only for a tokenizer to load does not.
+    waited = conversation.builds > 0 and _manifest(prepared)["created"] >= started
+    return Outcome(prepared, waited or not prepared.cache_hit)
 
 
 def announce(outcome: Outcome) -> None:
     """Logs the server's notes, and the findings of a table that has just been built."""
     lines = list(outcome.prepared.notes)
-    if outcome.waited_for_build:
-        report = json.loads(outcome.prepared.dataset.manifest_json)["report"]
+    if outcome.just_built:
+        report = _manifest(outcome.prepared)["report"]
         lines += [f"{one['message']} {one['remedy']}" for one in report.get("findings", ())]
     if lines and speaks_for_the_job():
         for line in lines:
@@ -62,6 +66,10 @@ def is_preset(connection: Connection, name: str) -> bool:
         _folded(one) for entry in presets for one in (entry.name, entry.location, *entry.aliases)
     }
     return _folded(name) in known
+
+
+def _manifest(prepared: dataset_pb2.Prepared) -> Any:
+    return json.loads(prepared.dataset.manifest_json)
 
 
 def _folded(name: str) -> str:

@@ -156,6 +156,18 @@ def test_a_server_that_is_not_there_has_its_status(run):
         assert address in run(f"ls --server {address} --timeout 0", status=7).stderr
 
 
+def test_ctrl_c_has_its_status_and_no_traceback():
+    with vacant_address() as address:
+        # A test run in the background inherits an ignored SIGINT.
+        script = "from signal import *; signal(SIGINT, default_int_handler)\n"
+        script += "from calibfeed.cli import main; main()"
+        command = [sys.executable, "-c", script, "ls", "--server", address, "--timeout", "120"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+            assert process.stderr.readline().startswith(b"Waiting")
+            process.send_signal(signal.SIGINT)
+            assert (process.stderr.read(), process.wait()) == (b"Interrupted.\n", 130)
+
+
 def test_data_cannot_steer_the_terminal(run, tmp_path):
     odd = "[bold]\x1b]0;x\x07\x9b2J"
     write_words(tmp_path / f"{odd}.jsonl", word_rows(1300, 2), **{odd: 1})

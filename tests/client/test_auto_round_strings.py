@@ -34,6 +34,7 @@ def test_the_defaults_are_auto_rounds():
             "https://host.test:8443/a.json:concat",
             [Source("https://host.test:8443/a.json", concat=True)],
         ),
+        ("c4:system_prompt=", [Source("c4", as_chat=True, system_prompt="")]),
         ("hf://org/set:concat", [Source("hf://org/set", concat=True)]),
         ("preset://c4:concat", [Source("preset://c4", concat=True)]),
     ],

@@ -11,7 +11,14 @@ import pytest
 import calibfeed
 from calibfeed import NotFound, Source
 from harness.server import wait_for
-from harness.words import as_text, served_rows, vacant_address, word_rows, write_words
+from harness.words import (
+    as_text,
+    served_rows,
+    vacant_address,
+    word_rows,
+    word_tokenizer,
+    write_words,
+)
 
 
 def test_one_call_gives_this_ranks_batches(server, words, tmp_path, monkeypatch):
@@ -65,6 +72,18 @@ def test_findings_are_logged_once_and_on_one_rank(client, recipe, caplog, monkey
     assert lines == [f"calibfeed: {f['message']} {f['remedy']}" for f in dataset.report.findings]
     assert logged(rank=0, first=750)[0] == []
     assert logged(rank=1, first=760)[0] == []
+
+
+def test_findings_are_not_logged_again_for_a_new_copy_of_the_tokenizer(
+    client, recipe, caplog, tmp_path
+):
+    source = Source(rows=[as_text(range(790, 798))] * 64)
+    assert client.prepare(recipe(source)).report.findings
+    caplog.clear()
+    with (word_tokenizer(tmp_path) / "tokenizer.json").open("a") as file:
+        file.write("\n")
+    assert client.prepare(recipe(source, tokenizer=tmp_path)).cache_hit
+    assert caplog.text == ""
 
 
 def test_an_evicted_table_is_rebuilt_from_wherever_the_caller_now_is(

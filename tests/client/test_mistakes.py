@@ -6,6 +6,8 @@ import pytest
 
 import calibfeed
 from calibfeed import InvalidRequest, NotEnoughData, NotFound, Unavailable
+from harness.hub import Hub
+from harness.jobs import stored_files
 from harness.words import vacant_address, word_rows, write_words
 
 
@@ -65,6 +67,13 @@ def test_loader_options_are_checked_before_preparing(options, message, source, w
         calibfeed.loader(source, tokenizer=words, **options, **no_server)
 
 
+def test_a_misspelt_option_of_a_recipe_or_source_gets_a_suggestion():
+    with pytest.raises(InvalidRequest, match="Did you mean 'seq_len'"):
+        calibfeed.Recipe("c4", tokenizer="org/model", max_seq_length=8)
+    with pytest.raises(InvalidRequest, match="Did you mean 'weight'"):
+        calibfeed.Source("c4", wieght=2)
+
+
 def test_a_server_that_is_not_there_is_waited_for_and_named(source, words, caplog):
     with vacant_address() as address, pytest.raises(Unavailable) as raised:
         calibfeed.loader(source, tokenizer=words, server=address, timeout=1)
@@ -101,21 +110,24 @@ def test_too_few_rows_leave_no_table(client, recipe, source):
 
 
 @pytest.mark.slow
-def test_no_mistake_leaves_a_file_in_the_embedded_cache(source, words, tmp_path, monkeypatch):
+@pytest.mark.parametrize("embedded", [True, False])
+def test_no_mistake_leaves_a_file_in_the_cache(
+    source, words, tmp_path, monkeypatch, start_server, embedded
+):
     cache = tmp_path / "cache"
     monkeypatch.setenv("CALIBFEED_CACHE_DIR", str(cache))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert calibfeed.Client().datasets() == []
-    before = {path for path in cache.rglob("*") if path.is_file() and path.stat().st_size}
-    mistakes = [
-        (NotFound, "gone.jsonl", {}),
-        ((NotFound, Unavailable), source, {"tokenizer": "nobody/no-such-tokenizer"}),
-        (InvalidRequest, source, {"dp_rank": 2, "dp_size": 2}),
-        (NotEnoughData, source, {"num_samples": 5}),
-    ]
-    for kind, path, options in mistakes:
-        with pytest.raises(kind):
-            calibfeed.loader(path, **{"tokenizer": words, "num_samples": 4, **options})
-    after = {path for path in cache.rglob("*") if path.is_file() and path.stat().st_size}
-    # The server may remember which tokenizer it loaded, in a few bytes.
-    assert {path for path in after - before if path.relative_to(cache).parts[0] != "memo"} == set()
+    with Hub() as hub:
+        for name, value in hub.environment(tmp_path / "hf").items():
+            monkeypatch.setenv(name, value)
+        server = None if embedded else start_server(cache_dir=cache).address
+        mistakes = [
+            (NotFound, "gone.jsonl", "gone.jsonl", {}),
+            (NotFound, "nobody/nothing", source, {"tokenizer": "nobody/nothing"}),
+            (InvalidRequest, "dp_rank", source, {"dp_rank": 2, "dp_size": 2}),
+            (NotEnoughData, "allow_fewer", source, {"num_samples": 5}),
+        ]
+        for kind, message, path, options in mistakes:
+            with pytest.raises(kind, match=message):
+                options = {"tokenizer": words, "num_samples": 4, **options}
+                calibfeed.loader(path, server=server, **options)
+    assert stored_files(cache) == []

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import itertools
+import signal
 
 import grpc
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import calibfeed
 from calibfeed import preparing
 from calibfeed.transport import routes
+from harness.jobs import all_of, token_file
 from harness.words import served_rows, vacant_address, word_rows, write_words
 
 ROWS = word_rows(2, 4)
@@ -84,6 +86,24 @@ def test_a_loader_carries_on_at_another_replica(start_server, recipe, tmp_path, 
     builder.kill()
     assert served_rows(dataset) == ROWS
     assert len(survivor.events("build_started")) == (0 if shared else 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_stream_goes_on_at_another_replica(server, client, start_server, tmp_path, how):
+    # Far more than gRPC buffers, so that the stream is still open when its replica goes.
+    rows = token_file(tmp_path / "a.jsonl", rows=4096, length=2048)
+    id = client.prepare(all_of(tmp_path / "a.jsonl")).id
+    flags = {"cache_dir": server.cache_dir, "log_level": "debug", "drain_seconds": 0}
+    replicas = [start_server(**flags) for _ in range(2)]
+    dataset = calibfeed.Client(",".join(one.address for one in replicas)).dataset(id)
+    batches = iter(dataset.numpy(batch_size=64, prefetch=0))
+    received = next(batches)["input_ids"].tolist()
+    other, serving = sorted(replicas, key=lambda one: len(one.events("fetch")))
+    serving.stop(how)
+    received += [row for batch in batches for row in batch["input_ids"].tolist()]
+    assert received == rows
+    assert other.events("fetch")
 
 
 def test_an_upload_that_is_lost_before_its_build_is_sent_again(

@@ -5,7 +5,7 @@ import dataclasses
 import click
 
 from calibfeed.cli.output import echo, emit_json, size_text
-from calibfeed.cli.shared_options import json_option, server_options
+from calibfeed.cli.shared_options import json_option, parsed_by, server_options
 from calibfeed.client import Client
 from calibfeed.sizes import parse_size
 
@@ -13,7 +13,7 @@ from calibfeed.sizes import parse_size
 @click.command()
 @click.option(
     "--max-size",
-    type=parse_size,
+    type=parsed_by(parse_size),
     metavar="SIZE",
     help="The size to shrink to, such as 20GiB. Default: the server's --cache-size.",
 )

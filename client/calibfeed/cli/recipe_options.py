@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from calibfeed.checks import option_names
-from calibfeed.cli.shared_options import Command
+from calibfeed.cli.shared_options import Command, parsed_by
 from calibfeed.recipe import FITS, FORMATS, Recipe, Source
 
 ALL_ROWS = "all"
@@ -68,13 +68,13 @@ def _template(text: str) -> str:
 
 
 _PARSERS: dict[str, tuple[Any, str]] = {
-    "num_samples": (_rows, "N"),
-    "chat_template": (_template, "TEXT"),
+    "num_samples": (parsed_by(_rows), "N"),
+    "chat_template": (parsed_by(_template), "TEXT"),
     "delimiter": (lambda text: text.replace("\\t", "\t"), "CHARACTER"),
     "column_names": (lambda text: [name.strip() for name in text.split(",")], "NAMES"),
     "int": (int, "N"),
     "float": (float, "NUMBER"),
-    "dict[str, Any]": (_json, "JSON"),
+    "dict[str, Any]": (parsed_by(_json), "JSON"),
     "str": (str, "TEXT"),
 }
 

@@ -15,6 +15,18 @@ Command = Callable[..., Any]
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+def parsed_by(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """A flag's type. Older releases of click drop the message of a ValueError."""
+
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return convert
+
+
 def _option(flag: str, metavar: str, text: str, **more: Any) -> Callable[[Command], Command]:
     variable = "CALIBFEED_" + flag[2:].upper().replace("-", "_")
     return click.option(flag, metavar=metavar, help=f"{text} [env var: {variable}]", **more)

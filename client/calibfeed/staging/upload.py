@@ -8,11 +8,13 @@ from typing import Any
 
 import grpc
 
+from calibfeed.errors import InvalidRequest
 from calibfeed.progress import Progress
 from calibfeed.recipe import File
 from calibfeed.staging.stage import unreadable
 from calibfeed.transport.cancellation import cancelling
 from calibfeed.v1.dataset_pb2 import UploadRequest
+from calibfeed.wire.status import verdict
 
 CHUNK_BYTES = 1024**2
 # Enough to hide the round trips of a folder of small files.
@@ -55,7 +57,10 @@ class _Chunks(Iterable[UploadRequest]):
     def wait_for(self, call: "grpc.Future[object]") -> None:
         try:
             call.result()
-        except grpc.RpcError:
-            if self._error is None:
-                raise
-            raise unreadable(self._error) from None
+        except grpc.RpcError as error:
+            if self._error is not None:
+                raise unreadable(self._error) from None
+            if isinstance(refusal := verdict(error), InvalidRequest):
+                # The server knows the file only by its digest.
+                raise InvalidRequest(f"{self._path} could not be uploaded. {refusal}") from None
+            raise

@@ -166,7 +166,7 @@ class _Process:
 
     @contextlib.contextmanager
     def using_grpc(self) -> Iterator[None]:
-        """Left alone, gRPC prints each goodbye of a server. It reads the variable when it starts."""
+        """Left alone, gRPC prints each goodbye of a server. It reads the variable at its start."""
         first, self.used_grpc = not self.used_grpc, True
         quieten = first and "GRPC_VERBOSITY" not in os.environ
         if quieten:
