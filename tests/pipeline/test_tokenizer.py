@@ -1,12 +1,13 @@
 import json
 import pickle
 import shutil
+import socket
 import sys
 from pathlib import Path
 
 import pytest
 
-from calibfeed.errors import InvalidRequest, Unauthorized
+from calibfeed.errors import InvalidRequest, Unauthorized, Unavailable
 from harness.models import GPT2, SMOL, XLMR, reference
 from harness.tables import WORD_TEMPLATE, build, load, loaded, turns, word_reference, wrap
 
@@ -223,3 +224,16 @@ def test_text_on_which_the_tokenizer_fails_is_one_bad_row(folder, loss_mask):
     chats = [turns("w1", "w2"), turns("w1", "strange"), turns("w3", "w4")]
     table = build(chats, load(folder), on_bad_row="skip", loss_mask=loss_mask)
     assert (table.records, table.report["dropped"]) == ([[0], [2]], {"bad_row": 1})
+
+
+def test_without_the_hub_a_cached_tokenizer_loads_and_nothing_is_retried(monkeypatch):
+    fingerprint = loaded(SMOL).fingerprint
+    monkeypatch.setattr("time.sleep", lambda _: pytest.fail("waited for the Hub"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}/{{repo_id}}/{{revision}}/{{filename}}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", address)
+        assert load(SMOL, engine="reference").fingerprint == fingerprint
+        with pytest.raises(Unavailable, match="could not be downloaded"):
+            load("never/cached")

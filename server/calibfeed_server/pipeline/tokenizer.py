@@ -1,5 +1,6 @@
 """A tokenizer as transformers loads it, and the facts about it that a build needs."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -19,6 +20,8 @@ from calibfeed_server.pipeline import tokenizer_guards as guards
 from calibfeed_server.pipeline.fast_engine import PROBES, FastEngine, load_fast_engine
 from calibfeed_server.pipeline.items import Ids, Mask, Span
 from calibfeed_server.settings import Settings
+
+_HUB_SECONDS = 10
 
 
 class Tokenizer:
@@ -176,14 +179,13 @@ def _load(where: str, revision: str | None, trust_remote_code: bool, settings: S
     from transformers import AutoTokenizer
     from transformers.utils import cached_file
 
-    place: dict[str, Any] = {"local_files_only": True} if os.path.isabs(where) else {}
-    if not place and os.path.exists(where):
+    if not os.path.isabs(where) and os.path.exists(where):
         raise InvalidRequest(
             f"The Hub id {where!r} is also a path in the server's working folder, which "
             "transformers would read instead. Start the server in another folder."
         )
-    if revision is not None:
-        place["revision"] = revision
+    offline = os.path.isabs(where) or not _hub_answers(where, revision)
+    place: dict[str, Any] = {"local_files_only": offline, "revision": revision or "main"}
     configs = {
         name: guards.read_config(
             cached_file(where, name, _raise_exceptions_for_missing_entries=False, **place)
@@ -194,6 +196,19 @@ def _load(where: str, revision: str | None, trust_remote_code: bool, settings: S
         guards.check_borrowed_code(configs, settings)
     options = {**guards.safe_overrides(configs), **place, "trust_remote_code": trust_remote_code}
     return AutoTokenizer.from_pretrained(where, **options)
+
+
+def _hub_answers(repository: str, revision: str | None) -> bool:
+    """transformers would retry each file for half a minute before it turned to its cache."""
+    from huggingface_hub import get_session, hf_hub_url
+
+    address = hf_hub_url(repository, guards.CONFIG_FILES[0], revision=revision)
+    for _ in range(2):
+        # The kinds of error are those of whichever HTTP library huggingface_hub uses.
+        with contextlib.suppress(Exception):
+            get_session().head(address, timeout=_HUB_SECONDS, follow_redirects=False)
+            return True
+    return False
 
 
 def _explained(error: Exception, where: str) -> CalibfeedError:
