@@ -76,12 +76,11 @@ def test_decompressed_size_is_limited(bench):
             bench.having(max_decompressed_bytes=500_000).values({name: data}, 1, shuffle=True)
 
 
-@pytest.mark.parametrize("value", ["abc", [1, 2, 3]])
-def test_arrow_offsets_cannot_point_outside_the_file(bench, value):
-    data = arrow([{"a": value}] * 3)
-    forged = data.replace(struct.pack("<4i", 0, 3, 6, 9), struct.pack("<4i", 0, 2**30, 6, 9))
-    assert forged != data
-    try:
-        assert [bool(r.problem) for r in bench.records({"a.arrow": forged})] == [True, True, False]
-    except InvalidRequest as error:
-        assert "not a whole Arrow file" in str(error)
+def test_arrow_offsets_cannot_point_outside_the_file(bench):
+    def forged(value):
+        offsets = struct.pack("<4i", 0, 3, 6, 9), struct.pack("<4i", 0, 2**30, 6, 9)
+        return {"a.arrow": arrow([{"a": value}] * 3).replace(*offsets)}
+
+    assert [bool(r.problem) for r in bench.records(forged("abc"))] == [True, True, False]
+    with pytest.raises(InvalidRequest, match="a list points outside its values"):
+        bench.records(forged([1, 2, 3]))
