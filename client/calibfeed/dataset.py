@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib.util
 import json
+import os
 import sys
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +20,7 @@ from calibfeed.recipe import Recipe
 from calibfeed.recipe_files.document import from_document
 from calibfeed.recipe_files.record import resolved_document
 from calibfeed.report import Report
+from calibfeed.transport.cancellation import in_thread
 from calibfeed.v1 import dataset_pb2
 
 if TYPE_CHECKING:
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
     from calibfeed.loading.numpy_loader import NumpyLoader
     from calibfeed.loading.options import LoaderOptions
     from calibfeed.loading.torch_loader import Loader
+    from calibfeed.looking.rows import Row
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -121,6 +126,25 @@ class Dataset(Description):
 
         return NumpyLoader(self.feed, loader_options(options))
 
+    def rows(
+        self, indexes: Iterable[int] | None = None, *, source: int | None = None
+    ) -> Iterator[Row]:
+        """Rows with their text and their records. With `source`, only that source's count."""
+        from calibfeed.looking.rows import pages, read_page
+
+        feed = self.feed
+        return (
+            row for page in pages(feed, indexes, source) for row in read_page(feed, page, source)
+        )
+
+    def export(
+        self, path: str | os.PathLike[str], *, format: str | None = None, overwrite: bool = False
+    ) -> None:
+        """Writes "jsonl", "parquet", a "datasets" folder or "text". Default: by `path`'s ending."""
+        from calibfeed.looking.exporting import export_table
+
+        export_table(self.feed, path, format, overwrite)
+
 
 class AsyncDataset(Description):
     """A table whose loaders are read with `async for`."""
@@ -137,6 +161,24 @@ class AsyncDataset(Description):
         from calibfeed.loading.async_loader import AsyncLoader
 
         return AsyncLoader(self.feed, loader_options(options), tensors=False)
+
+    async def rows(
+        self, indexes: Iterable[int] | None = None, *, source: int | None = None
+    ) -> AsyncIterator[Row]:
+        """As `Dataset.rows`."""
+        from calibfeed.looking.rows import pages, read_page
+
+        for page in pages(self.feed, indexes, source):
+            for row in await in_thread(functools.partial(read_page, self.feed, page, source)):
+                yield row
+
+    async def export(
+        self, path: str | os.PathLike[str], *, format: str | None = None, overwrite: bool = False
+    ) -> None:
+        """As `Dataset.export`."""
+        from calibfeed.looking.exporting import export_table
+
+        await in_thread(lambda: export_table(self.feed, path, format, overwrite))
 
 
 def loader_option_names() -> list[str]:

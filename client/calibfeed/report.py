@@ -22,10 +22,10 @@ class Report(dict[str, Any]):
         return printable("\n".join(self._lines()))
 
     def _lines(self) -> Iterator[str]:
-        yield _counts(self)
+        yield counts(self)
         for source in self.get("sources", ()):
             form = f" ({source['form']})" if source.get("form") else ""
-            yield f"  {source['name']}{form}: {_counts(source)}"
+            yield f"  {source['name']}{form}: {counts(source)}"
             if left_out := source.get("columns_left_out"):
                 yield f"    columns left out: {', '.join(left_out)}"
             yield from (f"    {note}" for note in source.get("notes", ()))
@@ -33,7 +33,7 @@ class Report(dict[str, Any]):
             yield f"! {finding['message']} {finding['remedy']}"
 
 
-def _counts(part: Mapping[str, Any]) -> str:
+def counts(part: Mapping[str, Any]) -> str:
     dropped = part.get("dropped", {})
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items() if count)
     return (

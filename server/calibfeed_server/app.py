@@ -21,6 +21,7 @@ from calibfeed_server.builds.preparer import Preparer
 from calibfeed_server.rpc import auth
 from calibfeed_server.rpc.datasets import DatasetRpcs
 from calibfeed_server.rpc.delivery import DeliveryRpcs
+from calibfeed_server.rpc.looking import LookingRpcs
 from calibfeed_server.rpc.presets import PresetRpcs
 from calibfeed_server.rpc.routes import SERVICE, route
 from calibfeed_server.rpc.uploads import UploadRpcs
@@ -60,11 +61,14 @@ async def serve(settings: Settings) -> None:
         stack.push_async_callback(preparer.close)
         delivery = DeliveryRpcs(settings, cache)
         stack.push_async_callback(delivery.close)
+        looking = LookingRpcs(settings, cache)
+        stack.callback(looking.close)
         parts = [
             UploadRpcs(settings, cache),
             DatasetRpcs(settings, cache, preparer),
             PresetRpcs(settings),
             delivery,
+            looking,
         ]
         server = grpc.aio.server(handlers=[route(settings, parts)], options=_OPTIONS)
         status = await _add_standard_services(server)

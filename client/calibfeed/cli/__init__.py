@@ -9,7 +9,19 @@ from calibfeed import errors
 from calibfeed.checks import suggestion
 from calibfeed.terminal import printable
 
-COMMANDS = ("serve", "prepare", "ls", "show", "plan", "rm", "pin", "gc", "presets", "jobs")
+COMMANDS = (
+    "serve",
+    "prepare",
+    "ls",
+    "show",
+    "plan",
+    "export",
+    "rm",
+    "pin",
+    "gc",
+    "presets",
+    "jobs",
+)
 
 # 2 is also click's status for a wrong command line.
 EXIT_CODES = {

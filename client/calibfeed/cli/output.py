@@ -13,9 +13,14 @@ from calibfeed.dataset import Dataset
 from calibfeed.terminal import printable
 
 
-def echo(text: str = "", *, err: bool = False) -> None:
+def encodable(text: str, *, err: bool = False) -> str:
+    """Spells out what the terminal would obey, and what its encoding lacks."""
     encoding = getattr(sys.stderr if err else sys.stdout, "encoding", None) or "utf-8"
-    click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def echo(text: str = "", *, err: bool = False) -> None:
+    click.echo(encodable(text, err=err), err=err)
 
 
 def emit_json(value: Any) -> None:

@@ -6,6 +6,7 @@ import warnings
 from calibfeed.v1 import dataset_pb2 as calibfeed_dot_v1_dot_dataset__pb2
 from calibfeed.v1 import fetch_pb2 as calibfeed_dot_v1_dot_fetch__pb2
 from calibfeed.v1 import job_pb2 as calibfeed_dot_v1_dot_job__pb2
+from calibfeed.v1 import rows_pb2 as calibfeed_dot_v1_dot_rows__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
 GRPC_VERSION = grpc.__version__
@@ -61,6 +62,16 @@ class CalibfeedServiceStub(object):
                 '/calibfeed.v1.CalibfeedService/ListShares',
                 request_serializer=calibfeed_dot_v1_dot_fetch__pb2.ListSharesRequest.SerializeToString,
                 response_deserializer=calibfeed_dot_v1_dot_fetch__pb2.ListSharesResponse.FromString,
+                _registered_method=True)
+        self.ReadRows = channel.unary_stream(
+                '/calibfeed.v1.CalibfeedService/ReadRows',
+                request_serializer=calibfeed_dot_v1_dot_rows__pb2.ReadRowsRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_rows__pb2.ReadRowsResponse.FromString,
+                _registered_method=True)
+        self.Export = channel.unary_stream(
+                '/calibfeed.v1.CalibfeedService/Export',
+                request_serializer=calibfeed_dot_v1_dot_rows__pb2.ExportRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_rows__pb2.ExportResponse.FromString,
                 _registered_method=True)
         self.ListJobs = channel.unary_stream(
                 '/calibfeed.v1.CalibfeedService/ListJobs',
@@ -136,6 +147,20 @@ class CalibfeedServiceServicer(object):
 
     def ListShares(self, request, context):
         """Tells what each share of a plan would hold.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadRows(self, request, context):
+        """Streams rows with their text and the records that they came from.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Export(self, request, context):
+        """Streams a table as files that other tools read.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -219,6 +244,16 @@ def add_CalibfeedServiceServicer_to_server(servicer, server):
                     servicer.ListShares,
                     request_deserializer=calibfeed_dot_v1_dot_fetch__pb2.ListSharesRequest.FromString,
                     response_serializer=calibfeed_dot_v1_dot_fetch__pb2.ListSharesResponse.SerializeToString,
+            ),
+            'ReadRows': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadRows,
+                    request_deserializer=calibfeed_dot_v1_dot_rows__pb2.ReadRowsRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_rows__pb2.ReadRowsResponse.SerializeToString,
+            ),
+            'Export': grpc.unary_stream_rpc_method_handler(
+                    servicer.Export,
+                    request_deserializer=calibfeed_dot_v1_dot_rows__pb2.ExportRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_rows__pb2.ExportResponse.SerializeToString,
             ),
             'ListJobs': grpc.unary_stream_rpc_method_handler(
                     servicer.ListJobs,
@@ -375,6 +410,60 @@ class CalibfeedService(object):
             '/calibfeed.v1.CalibfeedService/ListShares',
             calibfeed_dot_v1_dot_fetch__pb2.ListSharesRequest.SerializeToString,
             calibfeed_dot_v1_dot_fetch__pb2.ListSharesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/ReadRows',
+            calibfeed_dot_v1_dot_rows__pb2.ReadRowsRequest.SerializeToString,
+            calibfeed_dot_v1_dot_rows__pb2.ReadRowsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Export(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/Export',
+            calibfeed_dot_v1_dot_rows__pb2.ExportRequest.SerializeToString,
+            calibfeed_dot_v1_dot_rows__pb2.ExportResponse.FromString,
             options,
             channel_credentials,
             insecure,

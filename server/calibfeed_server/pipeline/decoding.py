@@ -38,6 +38,16 @@ class Decoder:
     def text(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
+    def is_special(self, token: int) -> bool:
+        return token in self._special
+
+    def added_first(self) -> int | None:
+        """The token that the tokenizer puts before every text, if it does."""
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        encoding = self._tokenizer.encode("a")
+        return int(encoding.ids[0]) if encoding.special_tokens_mask[:1] == [1] else None
+
     def pieces(self, ids: Sequence[int], mask: Sequence[int] | None = None) -> list[Piece]:
         """Runs of text, split at each special token and wherever the mask changes."""
         ids = [int(token) for token in ids]

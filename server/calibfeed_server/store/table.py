@@ -65,7 +65,7 @@ class TableWriter:
         if not self._pending:
             return
         columns = [
-            _list_array([getattr(row, name) for row in self._pending], _LISTS[name])
+            list_array([getattr(row, name) for row in self._pending], _LISTS[name])
             for name in self._lists
         ]
         columns.append(_array(np.array([row.source for row in self._pending], np.int32)))
@@ -96,7 +96,7 @@ def _array(values: NDArray[Any]) -> Any:
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
 
 
-def _list_array(rows: list[Any], dtype: type[np.generic]) -> Any:
+def list_array(rows: list[Any], dtype: type[np.generic]) -> Any:
     offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
     values = np.concatenate([np.asarray(row, dtype) for row in rows])
     return pa.LargeListArray.from_arrays(_array(offsets), _array(values))

@@ -1,0 +1,57 @@
+"""`calibfeed export`"""
+
+import os
+import shlex
+
+import click
+
+from calibfeed.cli.output import echo, emit_json
+from calibfeed.cli.shared_options import json_option, server_options
+from calibfeed.client import Client
+from calibfeed.dataset import Dataset
+from calibfeed.looking.exporting import export_format
+from calibfeed.wire.rows import EXPORT_FORMATS
+
+
+@click.command()
+@click.argument("id")
+@click.argument("out")
+@click.option("--format", type=click.Choice(EXPORT_FORMATS), help="Default: from OUT's ending.")
+@click.option("--overwrite", is_flag=True, help="Replace OUT if it exists.")
+@json_option
+@server_options
+def export(
+    client: Client, id: str, out: str, format: str | None, overwrite: bool, as_json: bool
+) -> None:
+    """Write a table for other tools. ID may be a unique prefix.
+
+    OUT.jsonl and OUT.parquet hold input_ids. A name without an ending becomes a folder for
+    datasets.load_from_disk. OUT.txt is text for llama.cpp's imatrix.
+
+    \b
+    Examples:
+      calibfeed export 3fa9 calibration.parquet
+      calibfeed export 3fa9 imatrix.txt
+    """
+    format = export_format(out, format)
+    dataset = client.dataset(id)
+    dataset.export(out, format=format, overwrite=overwrite)
+    if as_json:
+        path = os.path.abspath(os.path.expanduser(out))
+        emit_json({"id": dataset.id, "path": path, "format": format, "num_rows": dataset.num_rows})
+        return
+    echo(f"Wrote {dataset.num_rows:,} rows to {out}.")
+    echo(_next_step(dataset, shlex.quote(out), format), err=True)
+
+
+def _next_step(dataset: Dataset, out: str, format: str) -> str:
+    recipe = dataset.manifest["recipe"]
+    if format == "text":
+        return f"To use it: llama-imatrix -m MODEL.gguf -f {out} --parse-special" + (
+            "\nText cannot hold the loss mask." if recipe["loss_mask"] else ""
+        )
+    return (
+        f"For the same rows: calibfeed prepare {out} --tokenizer TOKENIZER --num-samples all "
+        f"--no-shuffle --seq-len {recipe['seq_len']}"
+        + (f" --loss-mask {recipe['loss_mask']}" if recipe["loss_mask"] else "")
+    )
