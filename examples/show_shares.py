@@ -15,10 +15,10 @@ dist.init_process_group("gloo")
 start = time.monotonic()
 loader = calibfeed.loader(
     sys.argv[1],
-    tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct",
+    tokenizer="openai-community/gpt2",
     num_samples=16,
     seq_len=256,
-    fit="full",
+    fit="pack",
     batch_size=4,
     group_size=2,
     extra_columns=["row_id"],

@@ -10,10 +10,10 @@ import calibfeed
 
 recipe = calibfeed.Recipe(
     calibfeed.Source(rows=list(topics.values())),  # Python's own manual.
-    tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct",
+    tokenizer="openai-community/gpt2",
     num_samples=16,
     seq_len=256,
-    fit="full",
+    fit="pack",
 )
 with calibfeed.Client() as client:
     dataset = client.prepare(recipe)

@@ -26,7 +26,8 @@ def check(listen: str, *, tls: bool) -> str | None:
             return None
         with grpc.insecure_channel(f"{host}:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
             stub = health_pb2_grpc.HealthStub(channel)
-            status = stub.Check(health_pb2.HealthCheckRequest(), timeout=_TIMEOUT_SECONDS).status
+            ask = stub.Check  # type: ignore[attr-defined]  # The type stubs leave out its methods.
+            status = ask(health_pb2.HealthCheckRequest(), timeout=_TIMEOUT_SECONDS).status
     except (grpc.RpcError, OSError):
         return f"No server answers at {listen}."
     return None if status == health_pb2.HealthCheckResponse.SERVING else "The server is draining."
