@@ -1,0 +1,15 @@
+"""`calibfeed.loader`, as a user calls it."""
+
+import importlib
+
+import calibfeed
+from benchmarks.programs.stopwatch import job, time_loader
+
+if __name__ == "__main__":
+    options = job()
+    if options.pop("imports_apart", False):
+        for module in ("calibfeed.one_call", "calibfeed.loading.torch_loader"):
+            importlib.import_module(module)
+    if options.pop("load_tokenizer", False):
+        importlib.import_module("benchmarks.warming").load_tokenizer(options.get("server"))
+    time_loader(lambda: calibfeed.loader(**options))
