@@ -19,9 +19,10 @@ def applies(requirement, extra=""):
     return not requirement.marker or requirement.marker.evaluate({"extra": extra})
 
 
-def declared(extra):
+def declared(extras):
     found = [Requirement(line) for line in requires("calibfeed")]
-    return {canonicalize_name(item.name): item for item in found if applies(item, extra)}
+    wanted = [item for item in found for extra in extras.split(",") if applies(item, extra)]
+    return {canonicalize_name(item.name): item for item in wanted}
 
 
 def pins(lock):
@@ -39,10 +40,10 @@ def imported_packages(folder):
     return names - sys.stdlib_module_names - {"calibfeed", "calibfeed_server"}
 
 
-@pytest.mark.parametrize(("folder", "extra"), [("client", "torch"), ("server", "cluster")])
-def test_every_package_that_we_import_is_declared(folder, extra):
+@pytest.mark.parametrize(("folder", "extras"), [("client", "torch"), ("server", "cluster,media")])
+def test_every_package_that_we_import_is_declared(folder, extras):
     providers = packages_distributions()
-    ours = declared(extra)
+    ours = declared(extras)
     undeclared = {
         name
         for name in imported_packages(folder)
@@ -51,13 +52,13 @@ def test_every_package_that_we_import_is_declared(folder, extra):
     assert undeclared == set()
 
 
-@pytest.mark.parametrize(("lock", "extra"), [("dev", "all"), ("server", "cluster")])
-def test_the_locks_meet_what_we_declare(lock, extra):
+@pytest.mark.parametrize(("lock", "extras"), [("dev", "all"), ("server", "cluster,media")])
+def test_the_locks_meet_what_we_declare(lock, extras):
     path = LOCKS / f"{lock}.txt"
     locked = {pin.name: next(iter(pin.specifier)).version for pin in pins(path) if applies(pin)}
     unmet = [
         str(wanted)
-        for name, wanted in declared(extra).items()
+        for name, wanted in declared(extras).items()
         if name not in locked or locked[name] not in wanted.specifier
     ]
     assert unmet == [], "run `make lock`"
