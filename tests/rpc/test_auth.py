@@ -3,14 +3,14 @@ import sys
 
 import grpc
 import pytest
-from harness.certificates import make_certificates
-from harness.jobs import all_of, rows_of, token_file
 
 import calibfeed
 from calibfeed_server import health
 from calibfeed_server.rpc import auth
 from calibfeed_server.rpc.routes import SERVICE
 from calibfeed_server.settings import Settings
+from harness.certificates import make_certificates
+from harness.jobs import all_of, rows_of, token_file
 
 READER, ADMIN = "reader-0f3a9c", "admin-77b1e2"
 FOR_ADMINS = {"DeleteDataset", "PinDataset", "CollectGarbage", "DeleteJob"}

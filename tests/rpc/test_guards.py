@@ -6,11 +6,11 @@ import random
 import grpc
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
-from harness.jobs import all_of, prepare_request, raw_stub, raw_upload, stored_files, token_file
-from harness.models import SMOL
 
 import calibfeed
 from calibfeed.v1 import dataset_pb2
+from harness.jobs import all_of, prepare_request, raw_stub, raw_upload, stored_files, token_file
+from harness.models import SMOL
 
 DATA = b'{"text": "one two three"}\n{"text": "four"}\n'
 

@@ -4,10 +4,10 @@ import threading
 
 import grpc
 import pytest
-from harness.jobs import prepare_request, raw_stub, raw_upload
-from harness.server import wait_for
 
 from calibfeed.v1.dataset_pb2 import UploadRequest
+from harness.jobs import prepare_request, raw_stub, raw_upload
+from harness.server import wait_for
 
 
 def sha(data):

@@ -1,11 +1,11 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from harness.stored import row
 
 from calibfeed.errors import LimitExceeded
 from calibfeed_server.settings import Settings
 from calibfeed_server.store.table import Table, TableWriter
+from harness.stored import row
 
 
 def write(path, rows, *, loss_mask=False, **settings):
