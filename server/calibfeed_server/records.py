@@ -1,8 +1,25 @@
 """What sources hand to the pipeline."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+# The columns that hold media, with its kind. Without one, the file's ending must tell.
+MEDIA_COLUMNS = {
+    **dict.fromkeys(("image", "images", "image_path", "image_paths"), "image"),
+    **dict.fromkeys(("audio", "audios", "audio_path", "audio_filepath"), "audio"),
+    **dict.fromkeys(("file_name", "file_names", "id"), ""),
+}
+
+
+@dataclass(frozen=True)
+class MediaFile:
+    name: str
+    read: Callable[[int], bytes]  # At most so many bytes.
+
+
+# Takes a record's path.
+FindFile = Callable[[str], MediaFile | None]
 
 
 @dataclass(slots=True)
@@ -22,3 +39,7 @@ class RecordStream:
     files: list[str]
     sampling: str  # For the report: how the order was drawn.
     notes: list[str] = field(default_factory=list)  # For the report; may grow during reading.
+    # Takes `Record.file` and a path in that record.
+    find_media: Callable[[int, str], MediaFile | None] = field(default=lambda file, path: None)
+    # How many records there are, if that is cheap to find out.
+    count: Callable[[], int | None] = field(default=lambda: None)

@@ -85,8 +85,10 @@ class Settings:
 
     max_upload_bytes: int = setting(32 * GIB, "bytes", "One uploaded or downloaded file.")
     max_decompressed_bytes: int = setting(128 * GIB, "bytes", "One file after decompression.")
-    max_record_bytes: int = setting(64 * MIB, "bytes", "One record.")
+    max_record_bytes: int = setting(64 * MIB, "bytes", "One record, image or clip.")
     max_nesting: int = setting(64, "count", "Depth of lists and objects in a record.")
+    max_image_pixels: int = setting(64 * 1024**2, "count", "One image's width times its height.")
+    max_audio_seconds: float = setting(600.0, "seconds", "One clip's length.")
     max_seq_len: int = setting(4 * 1024**2, "count", "A recipe's seq_len.")
     max_table_bytes: int = setting(32 * GIB, "bytes", "One table.")
     max_batch_size: int = setting(65536, "count", "Rows in one batch.")

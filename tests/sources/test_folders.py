@@ -68,7 +68,7 @@ def test_a_malformed_split_is_refused(bench, split):
 
 def test_a_folder_is_split_by_the_names_in_it(bench):
     files = {"README.md": "Hi", "my-train-0.jsonl": "1", "train_1.jsonl": "2", "val/a.jsonl": "3"}
-    files |= {"constraints.jsonl": "4", "x.png": "no"}
+    files |= {"constraints.jsonl": "4", "x.pdf": "no", "y.png": "records may name it"}
     assert bench.values(files) == [1, 2, 3, 4]
     assert "2 of the files" in bench.pin(files).notes[0]
     assert bench.values(files, split="train") == [1, 2]

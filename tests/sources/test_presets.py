@@ -18,7 +18,7 @@ def with_presets(bench, tmp_path):
 def test_every_preset_answers_to_its_names_in_any_spelling(bench):
     settings = bench.access.settings
     presets = load_presets(settings)
-    assert len(presets) == 20
+    assert len(presets) == 22
     for preset in presets:
         assert preset.location.startswith("https://") or is_hub_id(preset.location)
         assert parse_split(preset.split or "train")
@@ -45,7 +45,7 @@ def test_an_operator_adds_and_replaces_presets(with_presets, tmp_path):
     entry = "{location: 'data://faq.csv', delimiter: '~', column_names: [q, n], aliases: [help]}"
     bench = with_presets(f"presets:\n  c4: {entry}")
     assert bench.values("c4") == bench.values("help") == [{"q": "Why?", "n": "1"}]
-    assert len(load_presets(bench.access.settings)) == 20
+    assert len(load_presets(bench.access.settings)) == 22
 
 
 @pytest.mark.parametrize(

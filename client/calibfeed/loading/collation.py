@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calibfeed.errors import InvalidRequest
+from calibfeed.loading.media import MediaCollator
 from calibfeed.loading.options import LoaderOptions
 from calibfeed.wire.blocks import Block, Summary, Tensor
+from calibfeed.wire.packed import PACKED
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -54,7 +56,8 @@ class Collator:
         self._collate = options.collate
         self._left = (options.padding_side or model["padding_side"]) == "left"
         self._pad_token: int = model["pad_token_id"]
-        self._token_types = "token_type_ids" in model["model_input_names"]
+        self._media = MediaCollator(options, model, self._left) if "tensors" in model else None
+        self._token_types = "token_type_ids" in model["model_input_names"] and not self._media
         self._columns = set(options.extra_columns)
         if options.collate == "flatten":
             self._columns.add("position_ids")
@@ -67,6 +70,8 @@ class Collator:
             "To avoid it, use batch_size=1 or collate='flatten', or prepare rows of one length "
             "with fit='pack' or fit='full'; order='longest_first' lessens it."
         )
+        if self._media:
+            remedy = "To avoid it, use batch_size=1; order='longest_first' lessens it."
         if self._collate == "pad" and share.padding:
             part = share.padding / (share.tokens + share.padding)
             return (
@@ -79,7 +84,8 @@ class Collator:
         return None
 
     def batches(self, block: Block) -> Iterator[Arrays]:
-        if unknown := block.tensors.keys() - {"input_ids", "loss_mask", *self.extra_tensors}:
+        known = {"input_ids", "loss_mask", PACKED, *self.extra_tensors}
+        if unknown := block.tensors.keys() - known:
             raise InvalidRequest(
                 f"This data set has tensors that this client cannot collate: {sorted(unknown)}. "
                 "Upgrade calibfeed to the server's version."
@@ -91,7 +97,10 @@ class Collator:
         for first in range(0, block.rows, self._batch_size):
             rows = slice(first, first + self._batch_size)
             start, end = end, end + sum(lengths[rows])
-            yield self._batch(tensors, positions, lengths[rows], rows, slice(start, end))
+            batch = self._batch(tensors, positions, lengths[rows], rows, slice(start, end))
+            if self._media:
+                batch = self._media.complete(batch, tensors[PACKED], rows, lengths[rows])
+            yield batch
 
     def _batch(
         self,

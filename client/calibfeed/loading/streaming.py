@@ -17,6 +17,8 @@ from calibfeed.wire.blocks import Block
 
 # Blocks, not batches, so that the default bounds memory whatever the length of the rows.
 _BLOCKS_AHEAD = 4
+# A block is at least one batch, and one of images may be far larger than a message.
+_BYTES_AHEAD = 16 * 1024**2
 
 
 def stream_blocks(transfer: Transfer, options: LoaderOptions) -> Generator[Block, None, None]:
@@ -130,7 +132,8 @@ class _ReadAhead:
 
     def _has_room(self) -> bool:
         if self._most_rows is None:
-            return len(self._ready) < _BLOCKS_AHEAD
+            held = sum(t.values.nbytes for block in self._ready for t in block.tensors.values())
+            return len(self._ready) < _BLOCKS_AHEAD and held < _BYTES_AHEAD
         return sum(block.rows for block in self._ready) < self._most_rows
 
     def _end(self) -> None:

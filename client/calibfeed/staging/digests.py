@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from calibfeed.errors import InvalidRequest
+from calibfeed.media_files import mentioned_names
 
 FORMAT_VERSION = 1
 # Some file systems keep times in steps of two seconds. A second write within one step would leave
@@ -44,6 +45,20 @@ class DigestMemo:
         if worthwhile and settled:
             self._learned[entry] = json.dumps({"signature": signature, "digest": digest})
         return digest, stat.st_size
+
+    def mentions(self, path: Path) -> list[str]:
+        """`mentioned_names`, which reads the whole file too."""
+        stat = path.stat()
+        entry = self._folder / hashlib.sha256(b"media\0" + os.fsencode(path.resolve())).hexdigest()
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            known = json.loads(entry.read_bytes())
+            if known["signature"] == _signature(stat):
+                return list(map(str, known["names"]))
+        settled = time.time() - stat.st_ctime >= SETTLE_SECONDS
+        names = mentioned_names(path)
+        if settled and stat.st_size >= _LEAST_BYTES:
+            self._learned[entry] = json.dumps({"signature": _signature(stat), "names": names})
+        return names
 
     def save(self) -> None:
         if not self._learned:

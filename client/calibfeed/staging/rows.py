@@ -1,16 +1,20 @@
 """Rows in memory as JSON Lines, written one at a time. Equal rows give equal bytes."""
 
 import base64
+import dataclasses
 import datetime
 import decimal
+import io
 import json
 import math
+import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
 from calibfeed.errors import InvalidRequest
+from calibfeed.media_files import media_kind
 
 _BATCH_ROWS = 256
 
@@ -49,11 +53,57 @@ def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
         dataset = dataset.with_format(None, shown["columns"], shown["output_all_columns"])
         for name, feature in dataset.features.items():
             # Images and audio travel as the bytes that are stored.
-            if type(feature).__name__ in ("Image", "Audio", "Video", "Pdf"):
-                dataset = dataset.cast_column(name, type(feature)(decode=False))
-    for batch in dataset.iter(_BATCH_ROWS):
+            if (stored := _undecoded(feature)) != feature:
+                dataset = dataset.cast_column(name, stored)
+    media = {name for name, feature in (dataset.features or {}).items() if _is_media(feature)}
+    for batch in dataset.iter(1 if media else _BATCH_ROWS):
+        batch |= {name: _with_bytes(batch[name]) for name in media & batch.keys()}
         for values in zip(*batch.values(), strict=True):
             yield dict(zip(batch, map(_without_null_keys, values), strict=True))
+
+
+def _undecoded(feature: Any) -> Any:
+    if isinstance(feature, dict):
+        return {key: _undecoded(inner) for key, inner in feature.items()}
+    if isinstance(feature, list):
+        return list(map(_undecoded, feature))
+    if hasattr(feature, "feature"):
+        return dataclasses.replace(feature, feature=_undecoded(feature.feature))
+    return dataclasses.replace(feature, decode=False) if _is_media(feature) else feature
+
+
+def _is_media(feature: Any) -> bool:
+    """Whether it is or holds an Image or the like."""
+    if isinstance(feature, (dict, list)):
+        return any(map(_is_media, feature.values() if isinstance(feature, dict) else feature))
+    if hasattr(feature, "feature"):
+        return _is_media(feature.feature)
+    return type(feature).__name__ in ("Image", "Audio", "Video", "Pdf")
+
+
+def _with_bytes(value: Any) -> Any:
+    """A data set that was made from files stores only their paths."""
+    if isinstance(value, list):
+        return list(map(_with_bytes, value))
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"bytes", "path"} and value["bytes"] is None and value["path"]:
+        data = _media_bytes(Path(value["path"]))
+        return value if data is None else {"bytes": data}
+    return {key: _with_bytes(item) for key, item in value.items()}
+
+
+def _media_bytes(path: Path) -> bytes | None:
+    return path.read_bytes() if media_kind(path.name) and os.path.isfile(path) else None
+
+
+def _image_bytes(image: Any) -> bytes:
+    """A PIL image as it is in memory, which may no longer be as in its file."""
+    if image.mode not in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA"):
+        image = image.convert("RGB")
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1, exif=image.getexif())
+    return file.getvalue()
 
 
 def _without_null_keys(value: Any) -> Any:
@@ -102,6 +152,10 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, (bytes, bytearray)):
         return "data:application/octet-stream;base64," + base64.b64encode(value).decode()
+    if isinstance(value, Path) and (data := _media_bytes(value)) is not None:
+        return _plain(data)
+    if hasattr(value, "getexif"):
+        return _plain(_image_bytes(value))
     if hasattr(value, "tolist"):
         return value.tolist()
     if type(value).__name__ in ("NAType", "NaTType"):

@@ -12,6 +12,7 @@ from calibfeed.connection import cache_dir
 from calibfeed.errors import InvalidRequest, NotFound, Unavailable
 from calibfeed.recipe import File, Files, Recipe, Source
 from calibfeed.staging.digests import DigestMemo
+from calibfeed.staging.media import with_media
 from calibfeed.staging.paths import could_be_name, data_files, local_path
 from calibfeed.staging.rows import write_rows
 from calibfeed.staging.tokenizers import save_tokenizer, tokenizer_files, tokenizer_label
@@ -36,14 +37,18 @@ class Stage(contextlib.ExitStack):
         """The same recipe with `Files` for everything of the caller's."""
         try:
             tokenizer = self._tokenizer(anchored.tokenizer, anchored.trust_remote_code)
-            sources = [self._source(source) for source in anchored.sources]
+            sources = [
+                self._source(source, _may_be_processor(tokenizer)) for source in anchored.sources
+            ]
         except OSError as error:
             raise unreadable(error) from None
         return replace(anchored, source=sources, tokenizer=tokenizer)
 
-    def _source(self, source: Source) -> Source:
+    def _source(self, source: Source, for_processor: bool) -> Source:
         if isinstance(source.path, Path):
-            return replace(source, path=self._files(str(source.path), data_files(source.path)))
+            mentions = self.memo.mentions if for_processor else None
+            found = with_media(source.path, data_files(source.path), mentions)
+            return replace(source, path=self._files(str(source.path), found))
         if source.rows is None:
             return source
         rows: Any = source.rows
@@ -87,6 +92,13 @@ def unreadable(error: OSError) -> Exception:
     return kind(
         f"{error.filename} cannot be read: {error.strerror}. Check the path and its rights."
     )
+
+
+def _may_be_processor(tokenizer: str | Files) -> bool:
+    """Only the server knows what a name stands for."""
+    if isinstance(tokenizer, str):
+        return True
+    return any(file.name.endswith("processor_config.json") for file in tokenizer.files)
 
 
 def _anchor_source(source: Source, is_preset: Callable[[str], bool]) -> Source:

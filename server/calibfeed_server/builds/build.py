@@ -12,11 +12,12 @@ from calibfeed.errors import CalibfeedError
 from calibfeed_server import failures, logs, metrics
 from calibfeed_server.builds.flights import Progress, Report
 from calibfeed_server.builds.inputs import Inputs
-from calibfeed_server.builds.keys import PinnedRecipe, library_version
+from calibfeed_server.builds.keys import PinnedRecipe
 from calibfeed_server.builds.leases import Leases
 from calibfeed_server.builds.pool import Pool, WorkerDied
 from calibfeed_server.builds.tasks import Task
 from calibfeed_server.builds.turns import Turns
+from calibfeed_server.libraries import library_version
 from calibfeed_server.store.cache import Cache
 from calibfeed_server.store.tables import Entry
 

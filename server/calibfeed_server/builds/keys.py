@@ -3,13 +3,13 @@
 import functools
 import json
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from calibfeed.checks import changed_options, option_names
 from calibfeed.errors import InvalidRequest, Unauthorized
 from calibfeed.recipe import File, Files, Recipe, Source
+from calibfeed_server.libraries import library_version
 from calibfeed_server.pipeline.version import PIPELINE_VERSION
 from calibfeed_server.sources import data_root, revisions
 from calibfeed_server.sources.access import Access
@@ -18,16 +18,9 @@ from calibfeed_server.store.digests import json_digest
 from calibfeed_server.store.tables import ID_LENGTH
 from calibfeed_server.store.uploads import check_size
 
+_LOADED_WITH = ("transformers", "tokenizers", "pillow", "soundfile", "soxr", "torch", "torchvision")
 # A source's other options decide how it is read, and are in `Pinned.identity`.
 _RENDERING = ("text", "messages", "as_chat", "system_prompt", "num_samples", "weight", "concat")
-
-
-@functools.cache
-def library_version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 @dataclass(frozen=True)
@@ -44,7 +37,7 @@ class PinnedTokenizer:
     def key(self) -> str:
         """Equal keys load as equal tokenizers, so a cache hit need not load one."""
         content = [self.label, self.commit] if self.commit else [(n, d) for n, _, d in self.files]
-        versions = [library_version("transformers"), library_version("tokenizers")]
+        versions = list(map(library_version, _LOADED_WITH))
         return json_digest(
             ["tokenizer", content, self.trust_remote_code, versions, PIPELINE_VERSION]
         )

@@ -14,6 +14,7 @@ from typing import Any
 from calibfeed import errors
 from calibfeed_server.builds.flights import Progress, Report
 from calibfeed_server.builds.tasks import Task
+from calibfeed_server.builds.worker import WITH_TORCH
 from calibfeed_server.settings import GIB, Settings
 
 _WATCH_SECONDS = 0.05
@@ -42,17 +43,21 @@ def _environment() -> dict[str, str]:
 
 
 class Worker:
-    def __init__(self, process: asyncio.subprocess.Process, settings: Settings) -> None:
+    def __init__(
+        self, process: asyncio.subprocess.Process, settings: Settings, with_torch: bool
+    ) -> None:
         assert process.stdin and process.stdout
+        self.with_torch = with_torch
         self.last_tokenizer: str | None = None
         self._process, self._tasks, self._answers = process, process.stdin, process.stdout
         self._settings = settings
         self._send(dataclasses.replace(settings, auth_token=None, admin_token=None, ledger=None))
 
     @classmethod
-    async def start(cls, settings: Settings) -> "Worker":
+    async def start(cls, settings: Settings, with_torch: bool = False) -> "Worker":
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "calibfeed_server.builds.worker"),
+            *([WITH_TORCH] if with_torch else []),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             limit=GIB,
@@ -61,7 +66,7 @@ class Worker:
             cwd=settings.cache_dir / "locks",
             start_new_session=True,  # Ctrl-C is for the server, which then drains.
         )
-        return cls(process, settings)
+        return cls(process, settings, with_torch)
 
     @property
     def alive(self) -> bool:
@@ -120,6 +125,7 @@ class Pool:
         self._settings = settings
         self._idle: list[Worker] = []
         self._busy = 0
+        self._needing_torch: set[str] = set()  # Keys of tokenizers.
         self._starting = asyncio.Lock()
 
     async def warm(self) -> None:
@@ -143,6 +149,9 @@ class Pool:
             await worker.stop()
         else:
             self._idle.append(worker)
+        if "needs_torch" in answer:
+            self._needing_torch.add(task.pinned.tokenizer.key)
+            return await self.run(task, report)
         if "error" in answer:
             raise errors.BY_NAME[answer["error"]](answer["message"])
         return dict(answer["result"])
@@ -150,8 +159,15 @@ class Pool:
     async def _take(self, tokenizer: str) -> Worker:
         async with self._starting:
             self._idle = [worker for worker in self._idle if worker.alive]
-            self._idle.sort(key=lambda worker: worker.last_tokenizer == tokenizer)
-            return self._idle.pop() if self._idle else await Worker.start(self._settings)
+            with_torch = tokenizer in self._needing_torch
+            self._idle.sort(
+                key=lambda w: (w.with_torch == with_torch, w.last_tokenizer == tokenizer)
+            )
+            if self._idle and self._idle[-1].with_torch == with_torch:
+                return self._idle.pop()
+            if self._idle and len(self._idle) + self._busy >= self._settings.workers:
+                await self._idle.pop().stop()
+            return await Worker.start(self._settings, with_torch)
 
     async def close(self) -> None:
         await asyncio.gather(*(worker.stop() for worker in self._idle))

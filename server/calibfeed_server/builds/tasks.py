@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +42,10 @@ class Task:
             for number, source in enumerate(self.pinned.sources):
                 scratch = self.scratch / f"source-{number}"
                 scratch.mkdir()
-                stream = stack.enter_context(open_records(source, access, scratch, recipe))
+                media = bool(tokenizer.processor or tokenizer.no_processor)
+                stream = stack.enter_context(
+                    open_records(source, access, scratch, recipe, media=media)
+                )
                 inputs.append((source.source, stream))
             built = build_table(recipe, inputs, tokenizer, self.output, access.settings, progress)
         return {"fingerprint": tokenizer.fingerprint, "built": dataclasses.asdict(built)}
@@ -67,6 +71,7 @@ def _tokenizer(pinned: PinnedTokenizer, folder: Path, access: Access) -> "Tokeni
 
 def _link_files(pinned: PinnedTokenizer, folder: Path) -> None:
     """Give the stored files their names back."""
+    shutil.rmtree(folder, ignore_errors=True)  # A worker without torch may have been here.
     for name, place, _ in pinned.files:
         try:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

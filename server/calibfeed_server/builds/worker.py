@@ -13,6 +13,8 @@ import threading
 import time
 from typing import Any, TextIO
 
+WITH_TORCH = "--with-torch"
+
 _PROGRESS_SECONDS = 0.1
 
 
@@ -46,9 +48,11 @@ def main() -> None:
     threading.Thread(target=_read_tasks, args=(tasks,), daemon=True).start()
 
     # Hiding torch halves the import of transformers, and some features differ when it is there.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    if WITH_TORCH not in sys.argv:
+        sys.modules["torch"] = None  # type: ignore[assignment]
     from calibfeed import errors
     from calibfeed_server import failures, logs
+    from calibfeed_server.libraries import NeedsTorch
     from calibfeed_server.sources.access import Access
     from calibfeed_server.store.cache import Cache
 
@@ -63,6 +67,8 @@ def main() -> None:
         task = pickle.loads(tasks.get())
         try:
             answers.send(result=task.run(access, answers.progress))
+        except NeedsTorch:
+            answers.send(needs_torch=True)
         except Exception as error:
             failure = failures.typed(error)
             answers.send(error=errors.kind_of(failure).__name__, message=str(failure))

@@ -1,5 +1,6 @@
 """From the records of a recipe's sources to its table and report."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from calibfeed.errors import InvalidRequest
 from calibfeed.recipe import Recipe, Source
 from calibfeed_server.pipeline import auto_round, mixing, packing
 from calibfeed_server.pipeline.decoding import TOKENIZER_FILE
@@ -14,6 +16,8 @@ from calibfeed_server.pipeline.encoding import TextEncoder
 from calibfeed_server.pipeline.findings import Examiner
 from calibfeed_server.pipeline.fitting import Filters, cut
 from calibfeed_server.pipeline.items import Fitted
+from calibfeed_server.pipeline.media.census import Census
+from calibfeed_server.pipeline.media.expanding import Expander
 from calibfeed_server.pipeline.rendering import Renderer
 from calibfeed_server.pipeline.tally import Tally, totals
 from calibfeed_server.pipeline.templates import ChatTemplate
@@ -44,9 +48,9 @@ def build_table(
     progress: Progress,
 ) -> Built:
     """Writes the table into `folder`. `progress` is told the rows kept and the records read."""
-    build = _Build(auto_round.effective(recipe), inputs, tokenizer, progress)
-    masked = recipe.loss_mask is not None
-    with TableWriter(folder / TABLE_FILE, settings, loss_mask=masked) as writer:
+    build = _Build(auto_round.effective(recipe), inputs, tokenizer, settings, progress)
+    masked, packed = recipe.loss_mask is not None, tokenizer.processor is not None
+    with TableWriter(folder / TABLE_FILE, settings, loss_mask=masked, packed=packed) as writer:
         for row in mixing.mix(build.row_streams(), folder, settings):
             writer.append(row)
     if not writer.num_rows:
@@ -55,7 +59,7 @@ def build_table(
         (folder / TOKENIZER_FILE).write_bytes(tokenizer.compressed)
     report = build.report()
     progress(writer.num_rows, report["rows_read"])
-    return Built(writer.num_rows, report, tokenizer.model, build.encoder.engine)
+    return Built(writer.num_rows, report, build.model(), build.encoder.engine)
 
 
 class _Build:
@@ -64,6 +68,7 @@ class _Build:
         recipe: Recipe,
         inputs: list[tuple[Source, RecordStream]],
         tokenizer: Tokenizer,
+        settings: Settings,
         progress: Progress,
     ) -> None:
         sources = [source for source, _ in inputs]
@@ -82,12 +87,20 @@ class _Build:
         self._examiner = Examiner(recipe, tokenizer)
         self._progress = progress
         self._next_progress = 0.0
+        processor = tokenizer.processor
+        self._expander = processor and Expander(tokenizer, processor, recipe, settings)
+        self._census = processor and Census(processor, self._template, recipe, settings)
+        if recipe.processor_kwargs and not processor:
+            why = tokenizer.no_processor or "tokenizer= is a text tokenizer. Pass the model's."
+            raise InvalidRequest(f"processor_kwargs needs a processor. {why}")
 
     def _rows(self, stream: RecordStream, tally: Tally) -> Iterator[Fitted]:
         """The way of a row."""
         recipe, source = self._recipe, tally.source
-        documents = Renderer(source, recipe, self._template).render(stream.records)
+        documents = Renderer(source, recipe, self._template).render(stream)
         samples = self.encoder.encode(documents, tally.wanted)
+        if self._expander:
+            samples = self._expander.expand(samples)
         samples = cut(samples, "truncate" if source.concat else recipe.fit, recipe)
         samples = self._filters.apply(samples)
         rows = self._joined(samples, tally)
@@ -118,12 +131,27 @@ class _Build:
         for row in itertools.islice(rows, tally.count):
             for sample in tally.keep(row):
                 self._examiner.examine(index, sample)
+                if self._census:
+                    self._census.count(index, sample, functools.partial(self._expected, index))
             origins = [sample.origin for sample, _ in row.pieces]
             files, indexes = [o.file for o in origins], [o.index for o in origins]
-            yield Row(row.ids, index, row.segments, files, indexes, row.mask)
+            yield Row(
+                row.ids, index, row.segments, files, indexes, row.mask, row.pieces[0][0].packed
+            )
         least = 1 if tally.count is None else tally.count
         if tally.rows < least and not self._recipe.allow_fewer:
             raise tally.shortage()
+
+    def _expected(self, index: int) -> int:
+        """The rows that a source will give, or 0 if there is no telling."""
+        tally, records = self.tallies[index], self._streams[index].count()
+        if records is None:
+            return 0 if self._recipe.allow_fewer else tally.count or 0
+        unread = (records - tally.read) * tally.rows // (tally.read - tally.skip)
+        return min(tally.rows + unread, tally.count or records)
+
+    def model(self) -> dict[str, Any]:
+        return self._tokenizer.model | (self._census.model() if self._census else {})
 
     def _tick(self) -> None:
         if (now := time.monotonic()) >= self._next_progress:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from calibfeed_server.pipeline.columns import Columns, as_text, fold, kind_of, parsed
-from calibfeed_server.pipeline.items import BadRecord, Message
+from calibfeed_server.pipeline.items import MARKS, MEDIA_PARTS, BadRecord, Message
 
 _CALLERS = ("function_call", "tool_call")
 _SPEAKERS = {
@@ -16,6 +16,10 @@ _SPEAKERS = {
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
 }
 _ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
+_MEDIA_PARTS = {
+    **dict.fromkeys(("image", "image_url", "input_image"), MARKS["image"]),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), MARKS["audio"]),
+}
 REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -64,6 +68,7 @@ def _message(turn: Any) -> Message:
             f"unknown role {turn[role_key]!r:.80}; expected system, user, assistant or tool"
         )
     rest = {k: v for k, v in turn.items() if k not in (role_key, content_key) and v is not None}
+    rest.pop(MEDIA_PARTS, None)
     message: Message = {"role": _ROLES[speaker], "content": "", **rest}
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if speaker in _CALLERS and not calls:
@@ -103,9 +108,12 @@ def _add_parts(message: Message, content: Any) -> None:
         elif kind in REASONING:
             thought = as_text(part.get(kind) or part.get("text"), kind)
             message["reasoning_content"] = as_text(message.get(REASONING[0]), kind) + thought
+        elif mark := _MEDIA_PARTS.get(str(kind)):
+            message["content"] += mark
+            message[MEDIA_PARTS] = [*message.get(MEDIA_PARTS, ()), part]
         else:
             raise BadRecord(
-                f"a message has a part of type {kind!r:.80}, which a text tokenizer cannot encode"
+                f"a message has a part of type {kind!r:.80}; only text, images and audio are read"
             )
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from calibfeed_server.pipeline.items import BadRecord
@@ -30,6 +30,13 @@ class Columns:
         return next(
             (key for key in found if key is not None and self.record[key] is not None), None
         )
+
+    def among(self, names: Container[str]) -> list[Any]:
+        """The record's own spellings of those folded `names` that it has, in its order."""
+        return [key for name, key in self._folded.items() if name in names][::-1]
+
+    def unread(self) -> dict[Any, Any]:
+        return {key: value for key, value in self.record.items() if key not in self._used}
 
     def take(self, key: Any) -> Any:
         """The value under a key from `find` or `first`; None for None."""

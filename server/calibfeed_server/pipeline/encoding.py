@@ -67,10 +67,12 @@ class TextEncoder:
         tokens = self._tokens(document, encoded)
         if isinstance(tokens, Exception):
             return bad_row(document.origin.where, f"the tokenizer fails on it: {tokens!s:.200}")
+        if document.media:  # The processor tokenizes it again. These ids only place the mask.
+            return Sample(document.origin, tokens.ids.copy(), tokens.mask, 0, media=document.media)
         if not len(tokens.ids):
             return Dropped("empty")
         if document.framed:
-            return self._framed(document, tokens.ids)
+            return self._framed(document, tokens)
         return self._bare(document, tokens)
 
     def _tokens(self, document: Document, encoded: Iterator[Ids | Exception]) -> Tokens | Exception:
@@ -86,14 +88,17 @@ class TextEncoder:
         except Exception as error:
             return error
 
-    def _framed(self, document: Document, body: Ids) -> Sample | Dropped:
-        prefix, suffix = self._tokenizer.prefix, self._tokenizer.suffix
+    def _framed(self, document: Document, tokens: Tokens) -> Sample | Dropped:
+        prefix, body, suffix = self._tokenizer.prefix, tokens.ids, self._tokenizer.suffix
         if len(prefix) and body[0] == prefix[-1]:  # Text that is already rendered has its BOS.
             if not len(others := np.flatnonzero(body != prefix[-1])):
                 return Dropped("empty")
             body = body[others[0] :]
         ids = np.concatenate([prefix, body, suffix])
-        return Sample(document.origin, ids, None, len(ids), len(prefix), len(suffix))
+        mask = tokens.mask
+        if mask is not None:
+            mask = np.pad(mask[len(mask) - len(body) :], (len(prefix), len(suffix)))
+        return Sample(document.origin, ids, mask, len(ids), len(prefix), len(suffix))
 
     def _bare(self, document: Document, tokens: Tokens) -> Sample:
         # The copy lets go of the chunk's buffer, which one kept row would otherwise hold.
@@ -113,6 +118,8 @@ def _chunks(
             if isinstance(item, Document):
                 content = item.content
                 size += len(content) if isinstance(content, str) else content.ids.nbytes
+                if item.media:
+                    size += sum(each.held_bytes for each in item.media.attachments)
             if len(chunk) >= limit or size >= CHUNK_CHARACTERS:
                 yield chunk
                 chunk, size, limit = [], 0, min(wanted(), CHUNK_RECORDS)

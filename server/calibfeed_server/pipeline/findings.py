@@ -45,7 +45,7 @@ class Examiner:
         self._examined[source] += 1
         ids, origin = sample.ids, sample.origin
         kept = len(ids) / sample.length
-        self._distinct.add(digest(ids))
+        self._distinct.add(digest(sample))
         self._tokens += len(ids)
         self._unknown += max(int((ids == self._unknown_id).sum()), origin.placeholders * kept)
         preamble = origin.preamble * (kept if self._recipe.fit == "window" else 1)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from calibfeed.errors import InvalidRequest
 from calibfeed.recipe import Recipe
 from calibfeed_server.permutation import derive
-from calibfeed_server.pipeline.items import Dropped, Ids, Sample
+from calibfeed_server.pipeline.items import Dropped, Sample
 
 
 def cut(
@@ -71,13 +71,13 @@ class Filters:
 
     def apply(self, samples: Iterable[Sample | Dropped]) -> Iterator[Sample | Dropped]:
         for sample in samples:
-            if isinstance(sample, Sample) and (reason := self._reason(sample.ids)):
+            if isinstance(sample, Sample) and (reason := self._reason(sample)):
                 yield Dropped(reason, length=sample.length)
             else:
                 yield sample
 
-    def _reason(self, ids: Ids) -> str | None:
-        recipe = self._recipe
+    def _reason(self, sample: Sample) -> str | None:
+        recipe, ids = self._recipe, sample.ids
         if len(ids) < (recipe.min_len or 0):
             return "too_short"
         if recipe.max_token_share is not None:
@@ -85,11 +85,14 @@ class Filters:
             if commonest / len(ids) > recipe.max_token_share:
                 return "repetitive"
         if recipe.dedupe:
-            if (key := digest(ids)) in self._seen:
+            if (key := digest(sample)) in self._seen:
                 return "duplicate"
             self._seen.add(key)
         return None
 
 
-def digest(ids: Ids) -> bytes:
-    return hashlib.sha256(ids.tobytes()).digest()[:16]
+def digest(sample: Sample) -> bytes:
+    hashed = hashlib.sha256(sample.ids.tobytes())
+    if sample.packed is not None:
+        hashed.update(sample.packed.data)
+    return hashed.digest()[:16]

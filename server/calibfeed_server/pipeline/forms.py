@@ -8,12 +8,24 @@ from typing import Any
 from calibfeed.recipe import Source
 from calibfeed_server.pipeline.chats import read_messages, read_tools
 from calibfeed_server.pipeline.columns import Columns, as_text, fill, fold, kind_of
-from calibfeed_server.pipeline.items import BadRecord, Chat, Tokens
+from calibfeed_server.pipeline.items import (
+    MEDIA_PARTS,
+    Attachment,
+    BadRecord,
+    Chat,
+    NeedsProcessor,
+    Tokens,
+)
+from calibfeed_server.pipeline.media.attachments import Attachments, column_with_media
 from calibfeed_server.pipeline.pretokenized import read_tokens
+from calibfeed_server.records import FindFile
 
 _CHATS = ("messages", "conversations", "conversation", "chat")
 _OTHER_TEXTS = ("content", "document", "article", "body", "passage", "sentence", "caption", "code")
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_MEDIA = ("image", "images", "audio", "audios")
+_VIDEOS = ("video", "videos")
+_CAPTIONS = ("caption", "captions", "text", "transcript", "transcription", "sentence")
+_REQUESTS = ("question", "prompt", "instruction")
 _IDENTIFIER = re.compile(r"(.*[_ ])?(id|uid|uuid|idx|index|url)")
 
 # The form's name, the prompt's column, columns that add to the prompt, and the answer's.
@@ -50,13 +62,71 @@ class FormReader:
         self._text_first = text_first  # A 'text' column wins over any other.
         self._has_known_names = False
 
-    def read(self, value: Any) -> tuple[str, Content, tuple[str, ...]]:
-        """The form's name, the content, and the columns left out."""
-        if is_blank(value) or (isinstance(value, (list, Mapping)) and not value):
+    def read(self, value: Any, *, named_alone: bool = True) -> tuple[str, Content, tuple[str, ...]]:
+        """The form's name, the content, and the columns left out.
+
+        With `named_alone`, naming the words' column leaves the record's media out.
+        """
+        if _is_nothing(value):
             return "text", "", ()
         columns = Columns(self._as_object(value))
-        form, content = self._named(columns) or self._recognised(columns) or self._guessed(columns)
+        named = self._named(columns) if named_alone else None
+        form, content = named or self._words_alone(columns)
+        if isinstance(content, (Chat, Exchange)):
+            _refuse_parts(content if isinstance(content, Chat) else content.chat)
         return form, content, columns.left_out()
+
+    def read_with_media(
+        self, value: Any, find_file: FindFile, markers: Mapping[str, str]
+    ) -> tuple[str, Content, tuple[str, ...], tuple[Attachment, ...]]:
+        """As `read`, for a processor, and also the media. Text that has some is its caption."""
+        if _is_nothing(value):
+            return "text", "", (), ()
+        columns = Columns(self._as_object(value))
+        attachments = Attachments(columns, find_file, markers)
+        media = attachments.listed
+        found = self._named(columns) or (self._beside_media(columns) if media else None)
+        form, content = found or self._recognised(columns) or self._guessed(columns)
+        if isinstance(content, (Chat, Exchange)):
+            if self._source.messages is None and (key := _holding(columns, _VIDEOS)):
+                raise BadRecord(f"the chat comes with {key!r}; only images and audio are read")
+            media = attachments.place(
+                (content if isinstance(content, Chat) else content.chat).messages
+            )
+        elif media and isinstance(content, Tokens):
+            raise BadRecord("the record has tokens beside its media, and a processor needs text")
+        return "caption" if media and form == "text" else form, content, columns.left_out(), media
+
+    def _words_alone(self, columns: Columns) -> tuple[str, Content]:
+        if (key := column_with_media(columns)) is None:
+            form, content = (
+                self._named(columns) or self._recognised(columns) or self._guessed(columns)
+            )
+            key = _holding(columns, (*_MEDIA, *_VIDEOS)) if isinstance(content, Chat) else None
+        if key is not None:
+            raise NeedsProcessor(
+                f"the record comes with {key!r}, which a text tokenizer cannot encode. Pass the "
+                "model's processor as tokenizer=; or, to use its words alone, name their column "
+                "with Source(..., text=) or messages="
+            )
+        return form, content
+
+    def _beside_media(self, columns: Columns) -> tuple[str, Content] | None:
+        """None for a chat or tokens, which are recognised as in any record."""
+        if columns.first((*_CHATS, "input_ids")) is not None:
+            return None
+        if exchange := _exchange(columns):
+            return exchange
+        caption = columns.take(key := columns.first(_CAPTIONS))
+        if _is_message_list(caption):
+            return _chat(caption, columns)
+        # Of several captions, the first.
+        caption = as_text(next(iter(caption), None) if isinstance(caption, list) else caption, key)
+        if (asked := columns.first(_REQUESTS)) is not None:
+            turns = [{"role": "user", "content": as_text(columns.take(asked), asked)}]
+            turns += [{"role": "assistant", "content": caption}] if caption else []
+            return "prompt/caption", Exchange(_with_context(turns, columns))
+        return ("text", caption) if key is not None or not _wordy(columns) else None
 
     def _as_object(self, value: Any) -> Mapping[Any, Any]:
         if isinstance(value, Mapping):
@@ -85,7 +155,6 @@ class FormReader:
             if columns.first(["input_ids"]) is not None:
                 return "tokens", read_tokens(columns, self._vocab_size, masked=self._masked)
             if (key := columns.first(_CHATS)) is not None and _may_be_chat(columns.record[key]):
-                _refuse_media(columns)
                 return _chat(columns.take(key), columns)
         if text is not None:
             return _text(columns, text)
@@ -99,13 +168,7 @@ class FormReader:
 
     def _guessed(self, columns: Columns) -> tuple[str, Content]:
         """The only column that could hold words, unless other records have shown a better one."""
-        candidates = [
-            key
-            for key, value in columns.record.items()
-            if isinstance(value, (str, bytes, list, Mapping))
-            and not _IDENTIFIER.fullmatch(fold(key))
-        ]
-        cells = columns.record
+        candidates, cells = _wordy(columns), columns.record
         if any(map(is_blank, cells.values())) and all(is_blank(cells[key]) for key in candidates):
             return "text", ""
         if len(candidates) == 1 and not self._has_known_names:
@@ -123,6 +186,18 @@ class FormReader:
 
 def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and (not value or value.isspace()))
+
+
+def _is_nothing(value: Any) -> bool:
+    return is_blank(value) or (isinstance(value, (list, Mapping)) and not value)
+
+
+def _wordy(columns: Columns) -> list[Any]:
+    return [
+        key
+        for key, value in columns.unread().items()
+        if isinstance(value, (str, bytes, list, Mapping)) and not _IDENTIFIER.fullmatch(fold(key))
+    ]
 
 
 def _text(columns: Columns, key: Any) -> tuple[str, Content]:
@@ -146,12 +221,17 @@ def _may_be_chat(value: Any) -> bool:
     return isinstance(value, (list, Mapping))
 
 
-def _refuse_media(columns: Columns) -> None:
-    for name in _MEDIA:
-        if (key := columns.first([name])) is not None and columns.record[key] not in ([], ""):
-            raise BadRecord(
-                f"the chat comes with {key!r}, which a text tokenizer cannot encode. To use its "
-                "words alone, name its column with Source(..., messages=)"
+def _holding(columns: Columns, names: tuple[str, ...]) -> Any:
+    keys = columns.among(names)
+    return next((key for key in keys if columns.record[key] not in (None, [], "")), None)
+
+
+def _refuse_parts(chat: Chat) -> None:
+    for message in chat.messages:
+        if parts := message.get(MEDIA_PARTS):
+            raise NeedsProcessor(
+                f"a message has a part of type {parts[0]['type']!r}, which a text tokenizer "
+                "cannot encode. Pass the model's processor as tokenizer="
             )
 
 

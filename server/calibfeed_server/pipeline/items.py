@@ -6,14 +6,52 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from calibfeed_server.records import MediaFile
+
 Ids = NDArray[np.int32]
 Mask = NDArray[np.uint8]
 Span = tuple[int, int]
 Message = dict[str, Any]
 
+# What stands for an image or a clip in a message's text, so that every content stays a string.
+MARKS = {"image": "\ufdd0image\ufdd0", "audio": "\ufdd0audio\ufdd0"}
+# The key under which a message keeps the parts that its marks stand for, until they are read.
+MEDIA_PARTS = "\ufdd0parts"
+
 
 class BadRecord(Exception):
     """One record cannot be used. The message says why; the stage that catches it adds where."""
+
+
+class NeedsProcessor(BadRecord):
+    """The record holds media, and there is only a tokenizer."""
+
+
+@dataclass(slots=True)
+class Waveform:
+    samples: list[Any]
+    rate: int
+
+
+@dataclass(slots=True, eq=False)
+class Attachment:
+    """An image or a clip, not yet decoded."""
+
+    kind: str
+    what: str  # For messages: "the image 'cat.png'".
+    data: bytes | Waveform | MediaFile
+
+    @property
+    def held_bytes(self) -> int:
+        if isinstance(self.data, Waveform):
+            return 32 * len(self.data.samples)
+        return len(self.data) if isinstance(self.data, bytes) else 0
+
+
+@dataclass(slots=True)
+class Media:
+    text: str  # With the processor's placeholders.
+    attachments: tuple[Attachment, ...]
 
 
 @dataclass(slots=True)
@@ -43,6 +81,7 @@ class Origin:
     placeholders: int = 0  # Times that the text says "<unk>".
     preamble: int = 0  # Tokens that the template puts before a chat's first turn.
     markup: int = 0  # Tokens that it puts around the turns.
+    kinds: tuple[str, ...] = ()  # Of its attachments.
 
 
 @dataclass(slots=True)
@@ -51,6 +90,7 @@ class Document:
     content: str | Tokens
     framed: bool = False  # Whether the tokenizer adds its special tokens around the text.
     spans: list[Span] | None = None  # The assistant's characters, if a mask is wanted.
+    media: Media | None = None
 
 
 @dataclass(slots=True)
@@ -62,6 +102,8 @@ class Sample:
     head: int = 0  # So many tokens at the start, and
     tail: int = 0  # so many at the end, are special ones that survive a cut.
     restarts: tuple[int, ...] = ()
+    media: Media | None = None  # Until the processor has turned it into
+    packed: NDArray[np.uint8] | None = None  # these tensors.
 
 
 @dataclass(slots=True)

@@ -77,7 +77,7 @@ def mix(streams: Sequence[Iterable[Row]], folder: Path, settings: Settings) -> I
         counts, size = [0] * len(streams), 0
         for index, rows in enumerate(streams):
             for row in rows:
-                size += row.input_ids.nbytes
+                size += row.nbytes
                 settings.enforce("max_table_bytes", size, "The table")
                 pickle.dump(row, spools[index])
                 counts[index] += 1

@@ -1,7 +1,8 @@
 """The first stage: each record becomes the text to tokenize, or is dropped with a reason."""
 
+import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,17 +12,23 @@ from calibfeed_server.pipeline import auto_round
 from calibfeed_server.pipeline.chats import says_nothing
 from calibfeed_server.pipeline.forms import Content, Exchange, FormReader, is_blank
 from calibfeed_server.pipeline.items import (
+    MARKS,
+    Attachment,
     BadRecord,
     Chat,
     Document,
     Dropped,
+    Media,
+    NeedsProcessor,
     Origin,
     Tokens,
     bad_row,
 )
 from calibfeed_server.pipeline.masks import AssistantFinder
+from calibfeed_server.pipeline.media import prompts
+from calibfeed_server.pipeline.media.processor import Processor
 from calibfeed_server.pipeline.templates import ChatTemplate
-from calibfeed_server.records import Record
+from calibfeed_server.records import Record, RecordStream
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
@@ -41,18 +48,30 @@ class Renderer:
             source, self._tokenizer.vocab_size, masked=self._masked, text_first=self._compat
         )
 
-    def render(self, records: Iterable[Record]) -> Iterator[Document | Dropped]:
-        for record in records:
+    def render(self, stream: RecordStream) -> Iterator[Document | Dropped]:
+        for record in stream.records:
             try:
-                yield self._document(record) or Dropped("empty")
+                yield self._document(record, stream) or Dropped("empty")
             except BadRecord as problem:
+                if isinstance(problem, NeedsProcessor) and (why := self._tokenizer.no_processor):
+                    raise InvalidRequest(f"{record.where} holds an image or audio. {why}") from None
                 yield bad_row(record.where, problem)
 
-    def _document(self, record: Record) -> Document | None:
+    def _document(self, record: Record, stream: RecordStream) -> Document | None:
         if record.problem is not None:
             raise BadRecord(record.problem)
-        form, content, left_out = self._forms.read(record.value)
+        media: tuple[Attachment, ...] = ()
+        if (processor := self._tokenizer.processor) is None:
+            form, content, left_out = self._forms.read(
+                record.value, named_alone=not self._tokenizer.no_processor
+            )
+        else:
+            find_file = functools.partial(stream.find_media, record.file)
+            read = self._forms.read_with_media(record.value, find_file, processor.markers)
+            form, content, left_out, media = read
         origin = Origin(record.file, record.index, record.where, form, left_out)
+        if processor and media and not isinstance(content, Tokens):
+            return self._with_media(origin, content, media, processor)
         if _is_empty(content):
             return None
         if isinstance(content, Tokens):
@@ -66,6 +85,25 @@ class Renderer:
             return self._chat(origin, content)
         return self._text(origin, content)
 
+    def _with_media(
+        self,
+        origin: Origin,
+        content: str | Chat | Exchange,
+        media: tuple[Attachment, ...],
+        processor: Processor,
+    ) -> Document:
+        origin.kinds = tuple(each.kind for each in media)
+        if isinstance(content, Chat) or self._template.exists or self._wants_chat or self._masked:
+            if isinstance(content, str):
+                content = prompts.caption_chat(origin.kinds, content, asks=self._source.as_chat)
+            return self._chat(origin, content if isinstance(content, Chat) else content.chat, media)
+        if isinstance(content, str):
+            text = "".join(MARKS[kind] for kind in origin.kinds) + content
+        else:
+            text = content.joined()
+        text = _checked(prompts.without_template(text, processor), origin)
+        return Document(origin, text, media=Media(text, media))
+
     def _text(self, origin: Origin, text: str) -> Document:
         if self._compat:
             text = auto_round.trimmed(text, self._source)
@@ -76,7 +114,7 @@ class Renderer:
         origin.plain = True
         return Document(origin, _checked(text, origin), framed=True)
 
-    def _chat(self, origin: Origin, chat: Chat) -> Document:
+    def _chat(self, origin: Origin, chat: Chat, attached: tuple[Attachment, ...] = ()) -> Document:
         if not self._template.exists:
             raise InvalidRequest(
                 f"{origin.where} is to be read as a chat, but the tokenizer has no chat template. "
@@ -91,12 +129,19 @@ class Renderer:
             origin.omitted = self._template.omitted(chat, text)
         if not _checked(text, origin).strip():
             raise BadRecord("the chat template prints nothing for this chat")
+        media = Media(text, attached) if attached else None
         if self._tokenizer.sanitizes_chats and not self._compat:
+            if media:
+                raise InvalidRequest(
+                    "Images and audio cannot be used with a tokenizer that sets "
+                    "sanitize_control_tokens."
+                )
             return Document(origin, self._sanitized(chat))
         if self._masked and _GENERATION_TAG.search(self._template.source(chat)):
-            return Document(origin, self._tagged(chat))
+            return Document(origin, self._tagged(chat), media=media)
         spans = self._finder.spans(chat, text) if self._masked else None
-        return Document(origin, text, framed=self._compat, spans=spans)
+        framed = self._compat or self._tokenizer.frames_chat(text)
+        return Document(origin, text, framed=framed, spans=spans, media=media)
 
     def _with_system_prompt(self, origin: Origin, chat: Chat) -> Chat:
         """Adds the source's system prompt, unless the chat has its own."""

@@ -13,6 +13,8 @@ _MOST_COLUMNS = 200
 _REMEDIES = {
     "too_short": "Pass fit='pack' to join short records, or lower seq_len or min_len.",
     "too_long": "Raise seq_len, or pass fit='pack' to split long records.",
+    "media_cut": "Raise seq_len, or pass processor_kwargs that give images fewer tokens.",
+    "clip_too_long": "Split the clips that are longer than the processor's window.",
     "no_assistant_tokens": "Raise seq_len, so that rows reach the assistant's turn.",
 }
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any
@@ -14,11 +15,14 @@ from jinja2.exceptions import SecurityError
 from calibfeed.errors import InvalidRequest
 from calibfeed.recipe import Recipe
 from calibfeed_server.pipeline.chats import REASONING
-from calibfeed_server.pipeline.items import BadRecord, Chat, Message
+from calibfeed_server.pipeline.items import MARKS, BadRecord, Chat, Message
 from calibfeed_server.pipeline.tokenizer import Tokenizer
 
 DATE = datetime(2025, 1, 1)
 PROBE = "Qz7Probe7zQ"
+
+_MARK = re.compile(f"({'|'.join(MARKS.values())})")
+_MEDIA_PARTS = {mark: {"type": kind} for kind, mark in MARKS.items()}
 
 _DIRECTIVES = [*"aAbBcCdDeFGhHIjmMpRSTuUVwWxXyYzZf", "-d", "-m", "-H", "-I", "-j"]
 
@@ -71,7 +75,8 @@ class ChatTemplate:
         source = self.source(chat)
         options = {**({"tools": chat.tools} if chat.tools else {}), **arguments}
         messages = chat.messages
-        if self._content_shape(source) == "parts":
+        with_media = self.tokenizer.processor and any(_MARK.search(m["content"]) for m in messages)
+        if with_media or self._content_shape(source) == "parts":
             messages = list(map(_in_parts, messages))
         try:
             return self._apply(source, messages, **options)
@@ -133,7 +138,9 @@ class ChatTemplate:
 
 
 def _in_parts(message: Message) -> Message:
-    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+    pieces = [piece for piece in _MARK.split(message["content"]) if piece] or [""]
+    parts = [_MEDIA_PARTS.get(piece) or {"type": "text", "text": piece} for piece in pieces]
+    return {**message, "content": parts}
 
 
 def _with_json_arguments(message: Message) -> Message:

@@ -16,9 +16,12 @@ import numpy as np
 import zstandard
 
 from calibfeed.errors import CalibfeedError, InvalidRequest, NotFound, Unauthorized, Unavailable
+from calibfeed_server.libraries import NeedsTorch
 from calibfeed_server.pipeline import tokenizer_guards as guards
 from calibfeed_server.pipeline.fast_engine import PROBES, FastEngine, load_fast_engine
 from calibfeed_server.pipeline.items import Ids, Mask, Span
+from calibfeed_server.pipeline.media.loading import load_processor
+from calibfeed_server.pipeline.media.processor import Processor
 from calibfeed_server.settings import Settings
 
 _HUB_SECONDS = 10
@@ -27,7 +30,16 @@ _HUB_SECONDS = 10
 class Tokenizer:
     """Shared between builds, so nothing that a build does may change what it gives."""
 
-    def __init__(self, reference: Any, settings: Settings) -> None:
+    def __init__(
+        self, reference: Any, settings: Settings, processor: Processor | str | None = None
+    ) -> None:
+        """A string for `processor` says why the one that the files describe cannot be used."""
+        self.processor = processor if isinstance(processor, Processor) else None
+        self.no_processor = processor if isinstance(processor, str) else None
+        if self.processor:
+            reference = self.processor.reference.tokenizer
+            own = getattr(self.processor.reference, "chat_template", None)
+            reference.chat_template = own or reference.chat_template
         self.reference = reference
         self.sanitizes_chats = bool(getattr(reference, "sanitize_control_tokens", False))
         self.vocab_size, ordinary = self._vocabulary()
@@ -67,6 +79,12 @@ class Tokenizer:
             before, through = self.encode([text[:start], text[:end]])
             mask[common_length(before, ids) : len(through)] = 1
         return ids, mask
+
+    def frames_chat(self, text: str) -> bool:
+        """Unlike a tokenizer, a processor adds special tokens to a chat that has no BOS."""
+        if self.processor is None or not len(self.prefix) + len(self.suffix):
+            return False
+        return not (self.reference.bos_token and text.startswith(self.reference.bos_token))
 
     def _call(self, texts: Sequence[str]) -> Any:
         return self.reference(
@@ -136,6 +154,8 @@ class Tokenizer:
             "split_special_tokens": reference.split_special_tokens,
             "sanitizes_chats": self.sanitizes_chats,
         }
+        if self.processor:
+            facts["processor"] = self.processor.facts
         if not _encodes_by_backend_alone(reference):
             facts["class"] = type(reference).__name__
             facts["probes"] = [ids.tolist() for ids in self.encode(PROBES)]
@@ -168,14 +188,16 @@ def load_tokenizer(
     if trust_remote_code:
         guards.check_may_run_code(where, settings)
     try:
-        return Tokenizer(_load(where, revision, trust_remote_code, settings), settings)
-    except (CalibfeedError, MemoryError):
+        return _load(where, revision, trust_remote_code, settings)
+    except (CalibfeedError, MemoryError, NeedsTorch):
         raise
     except Exception as error:  # transformers raises every kind for files that it cannot read.
         raise _explained(error, where) from error
 
 
-def _load(where: str, revision: str | None, trust_remote_code: bool, settings: Settings) -> Any:
+def _load(
+    where: str, revision: str | None, trust_remote_code: bool, settings: Settings
+) -> Tokenizer:
     from transformers import AutoTokenizer
     from transformers.utils import cached_file
 
@@ -186,16 +208,19 @@ def _load(where: str, revision: str | None, trust_remote_code: bool, settings: S
         )
     offline = os.path.isabs(where) or not _hub_answers(where, revision)
     place: dict[str, Any] = {"local_files_only": offline, "revision": revision or "main"}
-    configs = {
-        name: guards.read_config(
-            cached_file(where, name, _raise_exceptions_for_missing_entries=False, **place)
-        )
-        for name in guards.CONFIG_FILES
-    }
+
+    @functools.cache
+    def read_config(name: str) -> dict[str, Any]:
+        path = cached_file(where, name, _raise_exceptions_for_missing_entries=False, **place)
+        return guards.read_config(path)
+
+    configs = {name: read_config(name) for name in guards.CONFIG_FILES}
     if trust_remote_code:
         guards.check_borrowed_code(configs, settings)
-    options = {**guards.safe_overrides(configs), **place, "trust_remote_code": trust_remote_code}
-    return AutoTokenizer.from_pretrained(where, **options)
+    options = {**place, "trust_remote_code": trust_remote_code}
+    reference = AutoTokenizer.from_pretrained(where, **guards.safe_overrides(configs) | options)
+    processor = load_processor(where, options, reference, read_config, settings)
+    return Tokenizer(reference, settings, processor)
 
 
 def _hub_answers(repository: str, revision: str | None) -> bool:

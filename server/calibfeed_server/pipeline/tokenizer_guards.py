@@ -10,6 +10,7 @@ from calibfeed.errors import InvalidRequest, Unauthorized
 from calibfeed_server.settings import Settings
 
 CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+AUDIO_TOKENIZER = "audio_tokenizer_config.json"
 
 _FILE_OPTION = re.compile(r"(.*_)?(file|path|dir|folder|vocab|merges)|subfolder")
 _TEXT_OPTION = re.compile(r".*_tokens?|chat_template|.*_template|added_tokens_decoder")
@@ -41,9 +42,22 @@ def check_may_run_code(repository: str, settings: Settings) -> None:
 def check_borrowed_code(configs: dict[str, dict[str, Any]], settings: Settings) -> None:
     """`auto_map` can point to code in another repository, as "owner/name--module.Class"."""
     for config in configs.values():
+        # A processor's parts have maps of their own.
+        check_borrowed_code({k: v for k, v in config.items() if isinstance(v, dict)}, settings)
         for reference in _strings(config.get("auto_map")):
             if "--" in reference:
                 check_may_run_code(reference.partition("--")[0], settings)
+
+
+def check_processor(configs: dict[str, Any]) -> None:
+    """An audio tokenizer is a whole model, which transformers would fetch from anywhere."""
+    for key, value in configs.items():
+        if key == "audio_tokenizer" and value:
+            raise _refused(key)
+        if isinstance(value, dict):
+            check_processor(value if key != "auto_map" else {})
+        elif _naming_files({key: value}) and not key.endswith("name_or_path"):
+            raise _refused(key)
 
 
 def safe_overrides(configs: dict[str, dict[str, Any]]) -> dict[str, None]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from calibfeed.checks import one_of
 from calibfeed.wire.blocks import MESSAGE_BYTES, Block, Tensor
+from calibfeed.wire.packed import PACKED
 from calibfeed_server.serving.shares import Indexes, Share
 from calibfeed_server.store.table import Ragged, Table
 
@@ -30,8 +31,9 @@ def gather(
     token_bytes = id_type.itemsize + (table.loss_mask is not None)
     start, room = 0, _FIRST_MESSAGE_BYTES
     while start < len(share.rows):
-        lengths = table.input_ids.lengths[share.rows[start : start + _MOST_ROWS]]
-        ends = np.cumsum(lengths * token_bytes + _ROW_BYTES)
+        rows = share.rows[start : start + _MOST_ROWS]
+        sizes = table.input_ids.lengths[rows] * token_bytes + _ROW_BYTES
+        ends = np.cumsum(sizes if table.packed is None else sizes + table.packed.lengths[rows])
         stop = _whole_batches(start, ends, room, batch_size, len(share.rows))
         if stop <= start:
             batch_end = min(start - start % batch_size + batch_size, len(share.rows))
@@ -56,6 +58,8 @@ def _tensors(
     tensors = {"input_ids": _take(table.input_ids, rows, id_type)}
     if table.loss_mask is not None:
         tensors["loss_mask"] = _take(table.loss_mask, rows, table.loss_mask.values.dtype)
+    if table.packed is not None:
+        tensors[PACKED] = _take(table.packed, rows, table.packed.values.dtype)
     if "segments" in extras:
         tensors["segments"] = _take(table.segments, rows, table.segments.values.dtype)
     if "row_id" in extras:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calibfeed.errors import InvalidRequest
+from calibfeed.wire.packed import decode_row
 from calibfeed_server.store.readers import Opened
 from calibfeed_server.store.table import Table
 
@@ -74,6 +75,7 @@ def decode_rows(
         ids = table.input_ids[index].tolist()
         mask = [] if table.loss_mask is None else table.loss_mask[index].tolist()
         files, places = table.record_files[index].tolist(), table.record_indexes[index].tolist()
+        tensors = {} if table.packed is None else decode_row(table.packed[index])
         yield DecodedRow(
             index=index,
             source=int(table.source[index]),
@@ -81,5 +83,5 @@ def decode_rows(
             input_ids=ids,
             loss_mask=mask,
             pieces=decoder.pieces(ids, mask or None) if decoder else [],
-            tensors=[],
+            tensors=[(name, each.dtype.name, each.shape) for name, each in tensors.items()],
         )

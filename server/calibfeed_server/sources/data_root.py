@@ -1,5 +1,6 @@
 """data://NAME: files, folders and globs on the server, confined to --data-root."""
 
+import contextlib
 import fnmatch
 import os
 import re
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from calibfeed.errors import InvalidRequest, NotFound, Unauthorized
+from calibfeed.media_files import media_beside, media_kind, mentioned_names
 from calibfeed_server.sources.access import Access
 from calibfeed_server.store.digests import file_digest, signature
 
@@ -21,8 +23,31 @@ def files(address: str, access: Access) -> list[tuple[str, Path, str]]:
     return [(name, path, digest_of(path, access)) for name, path in find(address, access).items()]
 
 
+def find_with_media(address: str, access: Access) -> dict[str, Path]:
+    """As `find`, with the images and clips that a file or a glob has beside it."""
+
+    def mentions(path: Path) -> list[str]:
+        key = ["media names", digest_of(path, access)]
+        if remembered := access.memo.get(key):
+            return list(remembered.value)
+        access.memo.put(key, names := mentioned_names(path))
+        return names
+
+    walk, found = _find(address, access)
+    if not walk.is_folder:
+        data = {name: path for name, path in found.items() if not media_kind(name)}
+        for name in media_beside(walk.base, data, mentions):
+            with contextlib.suppress(Unauthorized):  # The record that names it is a bad row.
+                found[name] = walk.real(walk.base / name)
+    return dict(sorted(found.items()))
+
+
 def find(address: str, access: Access) -> dict[str, Path]:
     """Real paths by relative name, in order."""
+    return dict(sorted(_find(address, access)[1].items()))
+
+
+def _find(address: str, access: Access) -> tuple["_Walk", dict[str, Path]]:
     if access.settings.data_root is None:
         raise Unauthorized(
             f"{address:.200} needs a server that was started with --data-root. For a file of "
@@ -33,13 +58,14 @@ def find(address: str, access: Access) -> dict[str, Path]:
     if name.startswith("/") or ".." in parts or "\0" in name:
         raise _outside(address)
     try:
-        found = _Walk(access.settings.data_root.resolve(), address).find(parts)
+        walk = _Walk(access.settings.data_root.resolve(), address)
+        found = walk.find(parts)
     except (OSError, RuntimeError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "its name or a link in it is not valid"
         raise InvalidRequest(f"{address!r:.200} cannot be read: {cause}.") from None
     if not found:
         raise NotFound(f"{address!r:.200} names no file under the server's --data-root.")
-    return dict(sorted(found.items()))
+    return walk, found
 
 
 def digest_of(path: Path, access: Access) -> str:
@@ -64,27 +90,30 @@ class _Walk:
     """Checks each step before taking it, so that nothing outside the root is even listed."""
 
     def __init__(self, root: Path, address: str) -> None:
-        self._root = root
+        self._root = self.base = root  # After `find`, the folder that its names start at.
+        self.is_folder = False
         self._address = address
 
     def find(self, parts: list[str]) -> dict[str, Path]:
         base = self._root
         while parts and (os.path.lexists(base / parts[0]) or not re.search(r"[*?[]", parts[0])):
             base, parts = base / parts[0], parts[1:]
-            self._real(base)
+            self.real(base)
         if not parts and base.is_file():
-            return {base.name: self._real(base)}
+            self.base = base.parent
+            return {base.name: self.real(base)}
+        self.base, self.is_folder = base, not parts
         matches = self._match(base, parts or ["**"], frozenset())
-        return {path.relative_to(base).as_posix(): self._real(path) for path in matches}
+        return {path.relative_to(base).as_posix(): self.real(path) for path in matches}
 
-    def _real(self, path: Path) -> Path:
+    def real(self, path: Path) -> Path:
         real = path.resolve()
         if not real.is_relative_to(self._root):
             raise _outside(self._address)
         return real
 
     def _match(self, path: Path, parts: list[str], above: frozenset[Path]) -> Iterator[Path]:
-        real = self._real(path)
+        real = self.real(path)
         if not real.is_dir():
             if real.is_file() and set(parts) <= {"**"}:
                 yield path

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from calibfeed.errors import InvalidRequest
+from calibfeed.media_files import is_metadata, media_kind
 from calibfeed.recipe import FORMATS, Source
 from calibfeed_server.sources.formats import format_of
 from calibfeed_server.sources.splits import Slice, default_split, no_such_split, parse_split
@@ -29,6 +30,19 @@ class Selection:
 
     names: tuple[str, ...]
     rows: Slice
+
+
+def split_media(names: Sequence[str], source: Source) -> tuple[list[str], list[str]]:
+    """The files that may hold records, and the media. Beside those, metadata files win."""
+    media = [name for name in names if media_kind(name)]
+    others = [name for name in names if not media_kind(name)]
+    if not others and not source.format:
+        raise InvalidRequest(
+            f"{source.label} holds only images or audio. Pass a folder that also has a "
+            "metadata.csv or metadata.jsonl, with a file_name and a text for each."
+        )
+    described = [name for name in others if media and is_metadata(name) and format_of(name)]
+    return (described or others, media) if others else (media, [])
 
 
 def select(names: Sequence[str], source: Source, notes: list[str]) -> tuple[Selection, ...]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from calibfeed.recipe import Source
 from calibfeed_server.sources.layout import Selection
+from calibfeed_server.sources.media import MediaFolder
 from calibfeed_server.sources.shard import Shard
 
 
@@ -13,3 +14,4 @@ class Listing:
     shards: dict[str, Shard]  # By name.
     selections: tuple[Selection, ...]
     notes: list[str] = field(default_factory=list)
+    media: MediaFolder = field(default_factory=lambda: MediaFolder({}, {}))

@@ -1,6 +1,7 @@
 """From a pinned source to its records in sample order. It runs in a worker."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,8 +20,9 @@ _SMALL_SLICE_ROWS = 10_000
 
 @contextlib.contextmanager
 def open_records(
-    pinned: Pinned, access: Access, scratch: Path, recipe: Recipe
+    pinned: Pinned, access: Access, scratch: Path, recipe: Recipe, *, media: bool = False
 ) -> Iterator[RecordStream]:
+    """`media` says whether a processor takes the records, and so needs their images and audio."""
     # Only a shuffled read gains from having a small remote source whole.
     copies = scratch if recipe.shuffle else None
     with contextlib.ExitStack() as stack:
@@ -37,7 +39,14 @@ def open_records(
             Spool(stack.enter_context(tempfile.TemporaryFile(dir=scratch))) for _ in range(2)
         )
         reading = Reading(
-            listing.source, recipe.compat, access.settings, scratch, content, index, listing.notes
+            listing.source,
+            recipe.compat,
+            access.settings,
+            scratch,
+            content,
+            index,
+            listing.notes,
+            listing.media if media else None,
         )
         files = {
             name: DataFile(number, shard, reading)
@@ -49,7 +58,20 @@ def open_records(
             for segment in cut([files[name] for name in selection.names], selection.rows)
         ]
         records, sampling = _order(segments, pinned, recipe)
-        yield RecordStream(records, list(files), sampling, reading.notes)
+        names = list(files)
+        yield RecordStream(
+            records,
+            names,
+            sampling,
+            reading.notes,
+            lambda file, path: listing.media.find(names[file], path),
+            functools.cache(lambda: _count(segments)),
+        )
+
+
+def _count(segments: Sequence[Segment]) -> int | None:
+    local = all(segment.file.shard.path for segment in segments)
+    return sum(segment.size() for segment in segments) if local else None
 
 
 def _order(

@@ -11,8 +11,9 @@ from calibfeed.recipe import File, Source
 from calibfeed_server.sources import data_root, downloads, layout
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.listing import Listing
+from calibfeed_server.sources.media import MediaFolder
 from calibfeed_server.sources.objects import Fetcher, StoredObject
-from calibfeed_server.sources.pinning import Download, PinnedFiles, ServerFile
+from calibfeed_server.sources.pinning import Download, PinnedFiles, Place, ServerFile
 from calibfeed_server.sources.ranges import remote_shards
 from calibfeed_server.sources.shard import Shard
 
@@ -23,19 +24,23 @@ _LARGEST_STATE_BYTES = 16 * 1024**2
 def listed(
     data: PinnedFiles, source: Source, access: Access, copies: Path | None
 ) -> Iterator[Listing]:
-    shards = _shards(data, access, copies)
+    shards = _shards(data.places, access, copies)
     _check_unchanged(data, access)
     for folder, saved in layout.saved_shards(list(shards)).items():
         state = posixpath.join(folder, layout.STATE_FILE)
         _check_state(shards[state], saved, f"{state} in {source.label}")
     names = [name for selection in data.selections for name in selection.names]
-    yield Listing(source, {name: shards[name] for name in names}, data.selections)
+    digests = {
+        name: file.digest for name, file in data.media.items() if isinstance(file, ServerFile)
+    }
+    media = MediaFolder(_shards(data.media, access, None), digests)
+    yield Listing(source, {name: shards[name] for name in names}, data.selections, media=media)
     _check_unchanged(data, access)
 
 
-def _shards(data: PinnedFiles, access: Access, copies: Path | None) -> dict[str, Shard]:
+def _shards(places: dict[str, Place], access: Access, copies: Path | None) -> dict[str, Shard]:
     shards, stored = {}, {}
-    for name, place in data.places.items():
+    for name, place in places.items():
         if isinstance(place, StoredObject):
             stored[name] = place
         else:

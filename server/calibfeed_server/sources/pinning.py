@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from calibfeed.checks import changed_options
 from calibfeed.errors import InvalidRequest, NotFound
+from calibfeed.media_files import is_metadata
 from calibfeed.recipe import File, Files, Source, check_digest
 from calibfeed_server.sources import data_root, downloads, layout, objects, revisions
 from calibfeed_server.sources.access import Access
@@ -19,6 +20,7 @@ from calibfeed_server.sources.allowing import check_allowed
 from calibfeed_server.sources.formats import format_of
 from calibfeed_server.sources.presets import find_preset, nearest_preset
 from calibfeed_server.sources.splits import parse_split
+from calibfeed_server.store.digests import json_digest
 
 _READING_OPTIONS = ("format", "encoding", "delimiter", "column_names", "unit", "field")
 # auto-round treats these by name, so a copy of one under another name is not the same source.
@@ -49,6 +51,7 @@ Place = File | Download | ServerFile | objects.StoredObject
 class PinnedFiles:
     places: dict[str, Place]  # By name.
     selections: tuple[layout.Selection, ...]
+    media: dict[str, Place]  # The images and clips that records may name.
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,7 @@ def _pin_repository(source: Source, access: Access) -> Pinned:
 
 def _pin_server_files(source: Source, access: Access) -> Pinned:
     _refuse_options(source, "config", "revision")
-    paths = data_root.find(source.label, access)
+    paths = data_root.find_with_media(source.label, access)
 
     def place(name: str) -> ServerFile:
         return ServerFile(paths[name], data_root.digest_of(paths[name], access))
@@ -168,6 +171,7 @@ def _pin_files(
     place: Callable[[str], Place],
     notes: list[str],
 ) -> Pinned:
+    names, media_names = layout.split_media(names, source)
     selections = layout.select(names, source, notes)
     used = [name for selection in selections for name in selection.names]
     states = [posixpath.join(folder, layout.STATE_FILE) for folder in layout.saved_shards(names)]
@@ -184,7 +188,11 @@ def _pin_files(
     ]
     identity = {"parts": parts, **_reading(source)}
     identity.pop("format", None)
-    return Pinned(source, identity, source, tuple(notes), PinnedFiles(places, selections))
+    if media := {name: place(name) for name in media_names}:
+        # Records find media by name, from their own file's folder.
+        starts = [(posixpath.dirname(name), is_metadata(name)) for name in used]
+        identity["media"] = json_digest([starts, {name: media[name].digest for name in media}])
+    return Pinned(source, identity, source, tuple(notes), PinnedFiles(places, selections, media))
 
 
 def _reading(source: Source) -> dict[str, Any]:

@@ -86,6 +86,15 @@ presets:
     config: 3.0.0
     split: train
     text: article
+  flickr30k:
+    location: lmms-lab/flickr30k
+    split: test
+    description: "image, with its first caption as the answer"
+  peoples-speech:
+    location: MLCommons/peoples_speech
+    config: test
+    split: test
+    description: "audio, with its text"
   audiocaps:
     location: https://raw.githubusercontent.com/cdjkim/audiocaps/master/dataset2.0/train.csv
     text: caption

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from calibfeed.wire.packed import PACKED
 from calibfeed_server.settings import MIB, Settings
 
 TABLE_FILE = "table.arrow"
@@ -22,6 +23,7 @@ _LISTS: dict[str, type[np.generic]] = {
     "segments": np.int32,
     "record_files": np.int32,
     "record_indexes": np.int64,
+    PACKED: np.uint8,
 }
 
 # Record batches end where the rows say, never where a chunk of work did, so that the file's bytes
@@ -38,15 +40,23 @@ class Row:
     record_files: Sequence[int]  # With `record_indexes`: the records that the row was made from.
     record_indexes: Sequence[int]
     loss_mask: NDArray[np.uint8] | None = None
+    packed: NDArray[np.uint8] | None = None  # A processor's tensors.
+
+    @property
+    def nbytes(self) -> int:
+        return self.input_ids.nbytes + (0 if self.packed is None else self.packed.nbytes)
 
 
 class TableWriter:
     """Use as a context manager. The file is complete once the block ends without an error."""
 
-    def __init__(self, path: Path, settings: Settings, *, loss_mask: bool) -> None:
+    def __init__(
+        self, path: Path, settings: Settings, *, loss_mask: bool, packed: bool = False
+    ) -> None:
         self.num_rows = 0
         self._settings = settings
-        self._lists = [name for name in _LISTS if loss_mask or name != "loss_mask"]
+        optional = {"loss_mask": loss_mask, PACKED: packed}
+        self._lists = [name for name in _LISTS if optional.get(name, True)]
         fields = [(name, pa.large_list(pa.from_numpy_dtype(_LISTS[name]))) for name in self._lists]
         self._schema = pa.schema([*fields, ("source", pa.int32())])
         self._file = pa.OSFile(str(path), "wb")
@@ -56,7 +66,7 @@ class TableWriter:
 
     def append(self, row: Row) -> None:
         self._pending.append(row)
-        self._pending_bytes += row.input_ids.nbytes
+        self._pending_bytes += row.nbytes
         self.num_rows += 1
         if self._pending_bytes >= _BATCH_BYTES or len(self._pending) >= _BATCH_ROWS:
             self._flush()
@@ -97,6 +107,7 @@ def _array(values: NDArray[Any]) -> Any:
 
 
 def list_array(rows: list[Any], dtype: type[np.generic]) -> Any:
+    rows = [() if row is None else row for row in rows]
     offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
     values = np.concatenate([np.asarray(row, dtype) for row in rows])
     return pa.LargeListArray.from_arrays(_array(offsets), _array(values))
@@ -131,6 +142,9 @@ class Table:
         self.loss_mask = (
             self._ragged("loss_mask") if "loss_mask" in self.arrow.schema.names else None
         )
+        packed = self._ragged(PACKED) if PACKED in self.arrow.schema.names else None
+        # None unless a row has tensors beside its tokens.
+        self.packed = packed if packed is not None and packed.lengths.any() else None
         self.segments = self._ragged("segments")
         self.record_files = self._ragged("record_files")
         self.record_indexes = self._ragged("record_indexes")

@@ -13,6 +13,7 @@ from typing import BinaryIO
 from calibfeed.recipe import Source
 from calibfeed_server.records import Record
 from calibfeed_server.settings import Settings
+from calibfeed_server.sources.media import MediaFolder
 from calibfeed_server.sources.shard import Shard
 
 _MOST_NOTES = 20
@@ -52,6 +53,7 @@ class Reading:
     content: Spool  # Text that had to be decompressed, converted or downloaded.
     index: Spool  # Where each record lies.
     notes: list[str]
+    media: MediaFolder | None = None  # If a processor takes the records.
 
     def note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < _MOST_NOTES:

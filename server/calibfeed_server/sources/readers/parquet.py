@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from calibfeed_server.records import MEDIA_COLUMNS
 from calibfeed_server.sources.readers import compression
 from calibfeed_server.sources.readers.base import fold
 from calibfeed_server.sources.readers.columnar import ColumnarReader, Wanted
@@ -66,7 +67,8 @@ class ParquetReader(ColumnarReader):
         named = self.reading.named_columns()
         if named.isdisjoint(map(fold, names)) or any("." in name for name in names):
             return names
-        return [name for name in names if fold(name) in named | _CHAT_COLUMNS]
+        wanted = {*named, *_CHAT_COLUMNS, *(MEDIA_COLUMNS if self.reading.media else ())}
+        return [name for name in names if fold(name) in wanted]
 
     def count(self, enough: int | None = None) -> int:
         return self._footer.starts[-1]

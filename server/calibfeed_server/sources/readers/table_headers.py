@@ -21,7 +21,7 @@ _USUAL_NAMES = frozenset(
     {
         *("text", "content", "sentence", "caption", "article", "document", "body", "code"),
         *("prompt", "completion", "question", "answer", "instruction", "input", "output"),
-        *("response", "messages", "conversations", "input_ids"),
+        *("response", "messages", "conversations", "input_ids", "file_name"),
     }
 )
 _DATA = re.compile(r"[-+$€£]?\d[\d.,:/ -]*%?|.*\s.*[.!?]|.*[。！？]", re.DOTALL)
@@ -64,6 +64,10 @@ def find_header(head: str, is_all: bool, default: str, name: str, reading: Readi
         return Header(delimiter, _unique(names, name), rows[0].last_line if repeats else bool(hint))
     if not rows:
         return Header(delimiter, (), bool(hint))
+    if reading.media and reading.media.find(name, rows[0].cells[0]):
+        # LJ Speech's layout, which many speech sets follow: a clip, then its transcripts.
+        others = (f"text_{at}" for at in range(2, rows[0].width))
+        return Header(delimiter, ("file_name", "text", *others), bool(hint))
     row = _header_row(rows, known)
     if not _is_header(row, known):
         raise InvalidRequest(

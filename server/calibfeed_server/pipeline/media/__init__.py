@@ -1,0 +1,1 @@
+"""Images and audio: from a record, through a processor, to packed tensors."""

@@ -1,0 +1,138 @@
+"""Finding how a processor batches, by calling it on made-up rows both singly and together.
+
+A rule counts only if the loader's own `combine` then gives the processor's batch, bit for bit.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from calibfeed.errors import InvalidRequest
+from calibfeed.wire.combining import Rule, combine
+from calibfeed.wire.packed import Array, Packed
+from calibfeed_server.pipeline.items import MARKS, BadRecord, Chat
+from calibfeed_server.pipeline.media import prompts, samples
+from calibfeed_server.pipeline.media.expanding import split_tokens
+from calibfeed_server.pipeline.media.processor import Processor, Prompt
+from calibfeed_server.pipeline.templates import ChatTemplate
+
+Outputs = dict[str, Array]
+
+
+class Batching:
+    def __init__(
+        self, processor: Processor, template: ChatTemplate, options: Mapping[str, Any]
+    ) -> None:
+        self._processor = processor
+        self._template = template
+        self._options = options
+        self._left = template.tokenizer.reference.padding_side == "left"
+
+    def find(self, kinds: Collection[str], *, with_text: bool) -> tuple[str, dict[str, Rule]]:
+        """The name under which the model takes the tokens, and the other tensors' rules."""
+        rows = [row for kind in sorted(kinds) for row in self._unlike_rows(kind)]
+        name = split_tokens(rows[0][1])[0] if rows else "input_ids"
+        rules: dict[str, Rule] = {}
+        # A processor that fails on made-up rows leaves batches of one.
+        with contextlib.suppress(*_REFUSALS):
+            if with_text and name == "input_ids":
+                rows.insert(1, self._row([], 0))
+            rules = dict(self._rules(rows, name))
+        return name, rules
+
+    def _unlike_rows(self, kind: str) -> Iterator[tuple[Prompt, Outputs]]:
+        with contextlib.suppress(*_REFUSALS):
+            yield (first := self._row([kind], 0))
+            with contextlib.suppress(*_REFUSALS):
+                if "input_ids" in first[1]:  # A transcript belongs to one clip.
+                    yield self._row([kind, kind], 1)
+                    return
+            yield self._row([kind], 1)
+
+    def _row(self, kinds: list[str], first: int) -> tuple[Prompt, Outputs]:
+        text = "".join(MARKS[kind] for kind in kinds) + "What is this?"
+        if self._template.exists:
+            text = self._template.render(Chat([{"role": "user", "content": text}]))
+        else:
+            text = prompts.without_template(text, self._processor)
+        prompt = samples.prompt(text, kinds, self._processor, first)
+        return prompt, self._processor([prompt], self._options)
+
+    def _together(self, given: list[Prompt], name: str) -> Outputs:
+        """Whisper would take a plain `padding` for its features too, and the model then fails."""
+        if name == "input_ids":
+            text_kwargs = {**self._options.get("text_kwargs", {}), "padding": True}
+            return self._processor(given, {**self._options, "text_kwargs": text_kwargs})
+        with contextlib.suppress(*_REFUSALS):
+            return self._processor(given, self._options)
+        return self._processor(given, {**self._options, "padding": True})
+
+    def _rules(self, rows: list[tuple[Prompt, Outputs]], name: str) -> Iterator[tuple[str, Rule]]:
+        _, ids, batch = split_tokens(self._together([prompt for prompt, _ in rows], name))
+        lengths = [outputs[name].shape[1] for _, outputs in rows]
+        for padded, (_, outputs), length in zip(ids, rows, lengths, strict=True):
+            if not np.array_equal(
+                padded[-length:] if self._left else padded[:length], *outputs[name]
+            ):
+                return
+        for key, expected in batch.items():
+            own = [outputs.get(key) for _, outputs in rows]
+            # The table holds nothing for a row of text.
+            stored = [
+                Packed.plain(tensor) if tensor is not None and (p.images or p.clips) else None
+                for (p, _), tensor in zip(rows, own, strict=True)
+            ]
+            candidates = _candidates(own, stored, lengths if name == "input_ids" else [])
+            checked = (self._checked(rule, stored, lengths, expected) for rule in candidates)
+            if rule := next(filter(None, checked), None):
+                yield key, rule
+
+    def _checked(
+        self, rule: Rule, rows: list[Packed | None], lengths: list[int], expected: Array
+    ) -> Rule | None:
+        """The rule with the padding that `expected` shows, if it then gives `expected`."""
+
+        def batch(padding: float) -> Array:
+            padded = dataclasses.replace(rule, padding=padding)
+            joined = combine("", padded, rows, lengths, self._left)
+            return np.empty(0) if joined is None else joined
+
+        zeros = batch(0)
+        if (zeros.shape, zeros.dtype) != (expected.shape, expected.dtype):
+            return None
+        if np.array_equal(zeros, expected):
+            return dataclasses.replace(rule, padding=None if np.array_equal(batch(1), zeros) else 0)
+        padding = expected.flat[np.argmax(zeros != expected)].item()
+        exact = np.isfinite(padding) and np.array_equal(batch(padding), expected)
+        return dataclasses.replace(rule, padding=padding) if exact else None
+
+
+# What processors, templates and NumPy raise for input that does not suit them.
+_REFUSALS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    RuntimeError,
+    AssertionError,
+    InvalidRequest,
+    BadRecord,
+)
+
+
+def _candidates(
+    own: list[Array | None], stored: list[Packed | None], lengths: list[int]
+) -> Iterator[Rule]:
+    shapes = [row and row.shape for row in stored]
+    if lengths and all(shape in (None, (1, n)) for shape, n in zip(shapes, lengths, strict=True)):
+        texts = [t for t, row in zip(own, stored, strict=True) if row is None and t is not None]
+        yield Rule(
+            "tokens",
+            text=texts[0].flat[0].item() if texts else 0,
+            always=texts[0].dtype.name if texts else None,
+        )
+    elif all(shape != () for shape in shapes):
+        yield Rule("concatenate")
+        yield Rule("stack")
