@@ -10,7 +10,7 @@ from calibfeed.cli.shared_options import json_option, server_options
 from calibfeed.client import Client
 from calibfeed.dataset import Dataset
 from calibfeed.looking.exporting import export_format
-from calibfeed.wire.rows import EXPORT_FORMATS
+from calibfeed.wire.exports import EXPORT_FORMATS
 
 
 @click.command()

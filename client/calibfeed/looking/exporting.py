@@ -11,7 +11,7 @@ from calibfeed.loading.feed import Feed
 from calibfeed.looking.calls import read_stream
 from calibfeed.looking.output_files import written_aside
 from calibfeed.v1 import rows_pb2
-from calibfeed.wire.rows import DATASETS_FILES, EXPORT_FORMATS, check_export_format
+from calibfeed.wire.exports import DATASETS_FILES, EXPORT_FORMATS, check_export_format
 
 _BY_ENDING = {".jsonl": "jsonl", ".parquet": "parquet", ".txt": "text", "": "datasets"}
 

@@ -1,14 +1,8 @@
-"""What both ends of ReadRows and Export agree on."""
+"""Joins the parts in which ReadRows sends a long row."""
 
 from collections.abc import Iterable, Iterator
 
-from calibfeed.checks import one_of
 from calibfeed.v1 import rows_pb2
-
-EXPORT_FORMATS = ("jsonl", "parquet", "datasets", "text")
-DATASETS_FILES = ("data-00000-of-00001.arrow", "state.json", "dataset_info.json")
-
-check_export_format = one_of(*EXPORT_FORMATS)
 
 
 def join_rows(responses: Iterable[rows_pb2.ReadRowsResponse]) -> Iterator[rows_pb2.Row]:

@@ -10,8 +10,8 @@ from typing import Any
 
 from calibfeed.v1 import rows_pb2 as pb
 from calibfeed.wire.blocks import MESSAGE_BYTES
+from calibfeed.wire.exports import check_export_format
 from calibfeed.wire.recipes import refuse_unknown_fields
-from calibfeed.wire.rows import check_export_format
 from calibfeed_server import logs
 from calibfeed_server.serving.exports import export
 from calibfeed_server.serving.rows import DecodedRow, Decoders, choose_rows, decode_rows

@@ -11,7 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from calibfeed.errors import InvalidRequest
-from calibfeed.wire.rows import DATASETS_FILES
+from calibfeed.wire.exports import DATASETS_FILES
+from calibfeed.wire.packed import decode_row
 from calibfeed_server.store.readers import Opened
 from calibfeed_server.store.table import Table, list_array
 
@@ -25,14 +26,13 @@ Columns = dict[str, Callable[[int], NDArray[Any]]]
 # Tokens in a row group, which is all that an export holds in memory.
 _GROUP_TOKENS = 1 << 18
 _GROUP_ROWS = 2048
-# Stored columns that an export either writes or can do without.
-_KNOWN = {"input_ids", "loss_mask", "segments", "record_files", "record_indexes", "source"}
 _SHARD, _STATE, _INFO = DATASETS_FILES
 
 
 def export(opened: Opened, format: str, decoder: Callable[[], "Decoder | None"]) -> Iterator[Chunk]:
     table = opened.table
-    if lost := [name for name in table.arrow.schema.names if name not in _KNOWN]:
+    if table.packed is not None:
+        lost = decode_row(table.packed[int(table.packed.lengths.argmax())])
         raise InvalidRequest(
             f"This table's rows hold tensors beside their tokens ({', '.join(lost)}), and an "
             "export would lose them. Read it with a loader, or keep its recipe: "
@@ -86,7 +86,7 @@ def _parquet(table: Table) -> Iterator[bytes]:
 def _datasets_folder(table: Table, id: str) -> Iterator[Chunk]:
     """What `Dataset.save_to_disk` writes. `datasets` infers the features from the shard."""
     yield from ((_SHARD, data) for data in _through_arrow(table, pa.ipc.new_stream))
-    state = {
+    state: dict[str, Any] = {
         "_data_files": [{"filename": _SHARD}],
         "_fingerprint": id[:16],
         "_format_columns": None,
