@@ -8,6 +8,7 @@ from typing import Any
 
 from calibfeed.errors import InvalidRequest, NotFound
 from calibfeed.staging.paths import missing
+from calibfeed.wire.loaded_tokenizers import write_note
 
 # The folder is often a model's, so only what is listed here leaves the machine.
 _VOCABULARIES = (
@@ -77,6 +78,7 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> dict[str, Path]:
             f"The tokenizer could not be saved with save_pretrained: {error}. Pass its Hub id or "
             "its folder instead."
         ) from error
+    write_note(getattr(tokenizer, "tokenizer", tokenizer), folder)
     found = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path for path in found}
 

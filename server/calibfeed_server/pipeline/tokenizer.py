@@ -16,6 +16,7 @@ import numpy as np
 import zstandard
 
 from calibfeed.errors import CalibfeedError, InvalidRequest, NotFound, Unauthorized, Unavailable
+from calibfeed.wire import loaded_tokenizers
 from calibfeed_server.libraries import NeedsTorch
 from calibfeed_server.pipeline import tokenizer_guards as guards
 from calibfeed_server.pipeline.fast_engine import PROBES, FastEngine, load_fast_engine
@@ -219,6 +220,8 @@ def _load(
         guards.check_borrowed_code(configs, settings)
     options = {**place, "trust_remote_code": trust_remote_code}
     reference = AutoTokenizer.from_pretrained(where, **guards.safe_overrides(configs) | options)
+    if os.path.isabs(where):
+        loaded_tokenizers.restore(reference, Path(where))
     processor = load_processor(where, options, reference, read_config, settings)
     return Tokenizer(reference, settings, processor)
 
