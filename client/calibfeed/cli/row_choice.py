@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from calibfeed.dataset import Dataset
 from calibfeed.errors import InvalidRequest
+from calibfeed.looking.overview import counted
 from calibfeed.looking.rows import Row, count_rows
 
 Spans = list[slice]
@@ -39,5 +40,6 @@ def chosen_rows(
         )
     if beyond := [span.start for span in spans if span.start >= count]:
         whose = "the table" if source is None else f"source {source}"
-        raise InvalidRequest(f"--rows names {beyond[0]}, but {whose} has {count:,} rows, from 0.")
+        has = counted(count, "row")
+        raise InvalidRequest(f"--rows names {beyond[0]}, but {whose} has {has}, counted from 0.")
     return dataset.rows((index for span in spans for index in range(count)[span]), source=source)
