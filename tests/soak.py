@@ -2,6 +2,9 @@
 
 One server is killed again and again, and so are its workers. The other is never touched, and its
 memory must stay level. Every batch is compared with rows that are known without calibfeed.
+
+A worker grows once, by about 85 MiB, when its first text makes it load the fast engine. So the
+untouched server has a single worker, and the clock starts after a fixed amount of work on it.
 """
 
 import argparse
@@ -32,7 +35,9 @@ from harness.server import Server
 MIB = 2**20
 CACHE_SIZE = 12 * MIB
 JOBS = 4
+WARM_UP_JOBS = 100
 LEVEL = 1.10
+EVENTS = {"build_finished": "builds", "evicted": "evictions", "table_damaged": "damaged tables"}
 
 
 def make_sources(folder):
@@ -53,13 +58,13 @@ class Soak:
     def __init__(self, folder, seconds):
         self.sources = make_sources(folder)
         flags = {"cache_dir": folder / "cache", "cache_size": CACHE_SIZE, "job_idle_seconds": 120}
-        self.steady = Server(folder / "steady", **flags)
+        self.steady = Server(folder / "steady", workers=1, **flags)
         self.victim = Server(folder / "victim", **flags)
         self.seconds = seconds
         self.stop = threading.Event()
         self.counts = collections.Counter()
         self.counting = threading.Lock()
-        self.memory = {"server": [], "largest worker": []}
+        self.memory = {"server": [], "worker": []}
 
     def count(self, what, number=1):
         with self.counting:
@@ -76,11 +81,11 @@ class Soak:
             self.count("batches checked")
         return seen
 
-    def job(self, rng):
-        path, rows = rng.choice(self.sources)
+    def job(self, rng, server, source):
+        path, rows = source
         seq_len = rng.choice([64, 256, 512, 1024])
         expected = [row[:seq_len] for row in rows]
-        client = calibfeed.Client(rng.choice([self.steady, self.victim]).address, timeout=120)
+        client = calibfeed.Client(server.address, timeout=120)
         dataset = client.prepare(all_of(path, seq_len=seq_len))
         options = {
             "batch_size": rng.choice([1, 3, 8]),
@@ -99,11 +104,18 @@ class Soak:
         assert sorted(seen) == list(range(len(rows))), "rows were lost or repeated"
         self.count("jobs finished")
 
+    def warm_up(self):
+        def job(number):
+            self.job(random.Random(-number), self.steady, self.sources[number % len(self.sources)])
+
+        with ThreadPoolExecutor(JOBS) as pool:
+            list(pool.map(job, range(WARM_UP_JOBS)))
+
     def run_jobs(self, seed):
         rng = random.Random(seed)
         while not self.stop.is_set():
             try:
-                self.job(rng)
+                self.job(rng, rng.choice([self.steady, self.victim]), rng.choice(self.sources))
             except calibfeed.CalibfeedError as error:
                 # Two kills of one build's worker fail that build. Nothing else may fail.
                 if "ended with SIGKILL" not in str(error):
@@ -128,14 +140,14 @@ class Soak:
 
         while not self.stop.wait(1):
             self.memory["server"].append(private(psutil.Process(self.steady.process.pid)))
-            self.memory["largest worker"].append(
-                max(map(private, self.steady.workers()), default=0)
-            )
+            (worker,) = self.steady.workers()
+            self.memory["worker"].append(private(worker))
 
     def run(self):
         tasks = [*[self.run_jobs] * JOBS, self.kill_things, self.watch_memory]
         try:
             self.steady.start()
+            self.warm_up()
             self.victim.start()
             with ThreadPoolExecutor(len(tasks)) as pool:
                 futures = [pool.submit(task, seed) for seed, task in enumerate(tasks)]
@@ -165,10 +177,12 @@ def main():
         soak = Soak(Path(folder), seconds)
         started = time.monotonic()
         used = soak.run()
-        for name in ("build_finished", "evicted", "table_damaged"):
-            soak.count(name, len(soak.steady.events(name) + soak.victim.events(name)))
+        for event, name in EVENTS.items():
+            soak.count(name, len(soak.steady.events(event) + soak.victim.events(event)))
         problems = ["an internal error"] * ("Traceback" in soak.steady.log() + soak.victim.log())
-    print(f"{time.monotonic() - started:.0f} s, no wrong batch")
+    warm_up = time.monotonic() - started - seconds
+    print(f"{seconds:.0f} s, and {warm_up:.0f} s to warm up and stop, on {os.cpu_count()} cores")
+    print("no wrong batch, no row lost or repeated")
     for name, number in sorted(soak.counts.items()):
         print(f"{name:24}{number:>10,}")
     for name, samples in soak.memory.items():
@@ -177,8 +191,10 @@ def main():
         print(f"{name + ', MiB':24}{early:10.1f} in the second quarter, {late:.1f} in the last")
         problems += [f"the {name}'s memory grew"] * (late > early * LEVEL)
     problems += ["the cache is above its limit"] * (used > CACHE_SIZE)
-    problems += ["a damaged table"] * bool(soak.counts["table_damaged"])
-    problems += ["nothing was evicted"] * (not soak.counts["evicted"])
+    problems += ["a damaged table"] * bool(soak.counts["damaged tables"])
+    kills = soak.counts["servers killed"] + soak.counts["workers killed"]
+    problems += ["nothing was killed"] * (not kills)
+    problems += ["nothing was evicted"] * (not soak.counts["evictions"])
     sys.exit("Failed: " + "; ".join(problems) if problems else 0)
 
 
