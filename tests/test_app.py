@@ -16,8 +16,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from harness.jobs import all_of, raw_stub, rows_of, token_file
-from harness.server import wait_for
 from prometheus_client.parser import text_string_to_metric_families
 
 import calibfeed
@@ -27,6 +25,8 @@ from calibfeed_server.__main__ import main
 from calibfeed_server.flags import settings_from
 from calibfeed_server.settings import Settings
 from calibfeed_server.store.digests import file_digest
+from harness.jobs import all_of, raw_stub, rows_of, token_file
+from harness.server import wait_for
 
 
 def parse(*arguments):
@@ -80,6 +80,12 @@ def test_a_cache_of_a_newer_format_stops_the_start(tmp_path):
     (tmp_path / "calibfeed.json").write_text('{"format_version": 99}')
     assert "format version 99" in failed_start(tmp_path, "--listen", "127.0.0.1:0")
     assert [path.name for path in tmp_path.iterdir()] == ["calibfeed.json"]
+
+
+@pytest.mark.parametrize("prefix", ["data.example/sets", "ftp://data.example/", "s3://"])
+def test_a_prefix_that_is_no_address_stops_the_start(tmp_path, prefix):
+    said = failed_start(tmp_path, "--listen", "127.0.0.1:0", "--allow-url", prefix)
+    assert "--allow-url" in said
 
 
 def test_health_and_reflection_are_standard(server):

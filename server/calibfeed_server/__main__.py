@@ -1,6 +1,7 @@
 """`python -m calibfeed_server`, which `calibfeed serve` runs."""
 
 import os
+import sys
 
 import click
 
@@ -32,6 +33,10 @@ def main(context: click.Context, /, **_: object) -> None:
         uvloop.run(serve(settings))
     except (CalibfeedError, OSError) as error:
         raise click.ClickException(str(error)) from None
+    # Python would wait for every thread, and one may be stuck on a site or a store that hangs.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":

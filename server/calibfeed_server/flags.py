@@ -8,8 +8,10 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from calibfeed.errors import InvalidRequest
 from calibfeed.sizes import parse_size
 from calibfeed_server.settings import GIB, MIB, Settings
+from calibfeed_server.sources.addresses import origin
 
 # The caller's environment may hold these for another server, or as a client's.
 _NOT_INHERITED_WHEN_EMBEDDED = (
@@ -87,4 +89,9 @@ def settings_from(context: click.Context) -> Settings:
         for name in _NOT_INHERITED_WHEN_EMBEDDED:
             if context.get_parameter_source(name) is ParameterSource.ENVIRONMENT:
                 del values[name]
+    for prefix in values["allow_url"]:
+        try:
+            origin(prefix)
+        except InvalidRequest as error:
+            raise click.BadParameter(str(error), param_hint="--allow-url") from None
     return Settings(**values)

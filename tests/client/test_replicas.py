@@ -44,6 +44,15 @@ def test_processes_spread_and_only_a_new_replicas_share_of_them_moves(dns, monke
     }
 
 
+def test_a_replica_that_failed_gets_its_processes_back_in_time(monkeypatch):
+    route = routes.Route(routes.Destination(("127.0.0.1:1", "127.0.0.1:2")))
+    own = route.choose()
+    route.avoid(own)
+    assert route.choose() != own
+    monkeypatch.setattr(routes, "AVOIDED_SECONDS", 0)
+    assert route.choose() == own
+
+
 def test_dead_addresses_cost_no_waiting(server):
     with vacant_address() as one, vacant_address() as two:
         for order in itertools.permutations([one, two, server.address]):

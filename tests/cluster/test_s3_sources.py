@@ -68,6 +68,19 @@ def test_the_id_follows_the_bytes_and_a_changed_object_is_never_read_under_the_o
     assert bench.values(f"{url}/open/a.jsonl") == ["new"]
 
 
+def test_the_resolved_source_demands_the_objects_that_were_read(place):
+    url, store, bench = place
+    eager = bench.having(allow_url=(url,), revision_seconds=0)
+    store.put("open/a.jsonl", jsonl(["old"]))
+    first = eager.pin(f"{url}/open")
+    revision = first.resolved.revision
+    assert eager.pin(f"{url}/open", revision=revision).identity == first.identity
+    for name in ("b", "a"):
+        store.put(f"open/{name}.jsonl", jsonl(["new"]))
+        with pytest.raises(InvalidRequest, match=f"has changed.*not {revision}"):
+            eager.pin(f"{url}/open", revision=revision)
+
+
 def test_an_etag_that_is_no_hash_does_not_make_two_objects_one():
     one, other = (StoredObject("s3://bucket/x", key, 5, '"1-5"') for key in "ab")
     assert one.digest != other.digest

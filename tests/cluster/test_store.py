@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import calibfeed
-from calibfeed_server.settings import Settings
-from calibfeed_server.store.replica import ReplicaCache
+from calibfeed.v1 import fetch_pb2
+from calibfeed_server.store.outages import QUIET_SECONDS
 from harness.cluster import Relay
 from harness.jobs import (
     all_of,
@@ -56,6 +56,33 @@ def test_two_replicas_build_once_and_a_new_one_builds_nothing(start_replica, sou
     assert rows_of(client(by_recipe).prepare(all_of(source))) == rows
     for new in (by_recipe, by_id):
         assert (new.workers(), new.events("uploaded")) == ([], [])
+
+
+def test_streams_that_land_on_an_empty_replica_share_one_copy(start_replica, source, rows):
+    builder, empty = start_replica(), start_replica()
+    dataset = client(builder).prepare(all_of(source))
+    request = fetch_pb2.FetchRequest(
+        dataset_id=dataset.id, digest=dataset.digest, position={"step": 7}
+    )
+    with raw_stub(builder) as first, raw_stub(empty) as second:
+        expected = list(first.Fetch(request))
+        calls = [second.Fetch(request) for _ in range(16)]
+        assert expected and all(list(call) == expected for call in calls)
+    assert [event["dataset"] for event in empty.events("copied_from_store")] == [dataset.id]
+    assert not empty.workers()
+
+
+def test_a_loader_goes_on_at_a_replica_that_has_never_seen_its_table(start_replica, source):
+    rows = token_file(source, 2048, 2048)  # More than gRPC's windows hold.
+    builder = start_replica()
+    id = client(builder).prepare(all_of(source)).id
+    batches = iter(client(builder).dataset(id).numpy(batch_size=8))
+    got = next(batches)["input_ids"].tolist()
+    builder.kill()
+    successor = start_replica(listen=builder.address)
+    assert got + [row for batch in batches for row in batch["input_ids"].tolist()] == rows
+    assert [event["step"] > 0 for event in successor.events("fetch")] == [True]
+    assert not successor.workers()
 
 
 def test_the_other_replica_takes_over_a_dead_builders_lease_and_upload(start_replica, source, rows):
@@ -136,17 +163,6 @@ def test_a_store_of_a_newer_format_is_refused_and_left_alone(start_replica, stor
     assert list(keys(store, None)) == ["calibfeed.json"]
 
 
-def test_replicas_agree_on_a_revision_until_it_expires(s3, store, tmp_path, monkeypatch):
-    for name, value in s3.env.items():
-        monkeypatch.setenv(name, value)
-    one, other = (ReplicaCache(Settings(cache_dir=tmp_path / n, store=store[0])).memo for n in "ab")
-    assert one.put_shared("main", "first", fresh_for=600) == "first"
-    assert other.put_shared("main", "second", fresh_for=600) == "first"
-    assert other.get("main") == one.get("main")
-    assert other.put_shared("main", "third", fresh_for=0) == "third"
-    assert one.get_shared("main", fresh_for=0).value == "third"
-
-
 @pytest.mark.parametrize("down", ["store", "ledger"])
 def test_an_outage_leaves_local_tables_served(start_replica, s3, valkey_server, source, rows, down):
     relay = Relay(s3.port).up()
@@ -174,6 +190,7 @@ def test_an_outage_leaves_local_tables_served(start_replica, s3, valkey_server, 
                 call()
 
     relay.up() if down == "store" else valkey_server.start()
+    time.sleep(QUIET_SECONDS)
     assert rows_of(patient.prepare(all_of(source, seq_len=9))) == [row[:9] for row in rows]
     assert rows_of(dataset, layout="dynamic", job="after") == rows
     assert env["AWS_SECRET_ACCESS_KEY"] not in replica.log()

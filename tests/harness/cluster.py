@@ -135,6 +135,9 @@ class Relay:
         (self.port,) = free_ports(1)
         self._target = ("127.0.0.1", target_port)
         self._sockets = []
+        self.flowing = threading.Event()  # Cleared, the server takes requests and never answers.
+        self.flowing.set()
+        self.held = []
 
     def up(self):
         listener = socket.create_server(("127.0.0.1", self.port))
@@ -155,9 +158,11 @@ class Relay:
                 for pair in (ends, ends[::-1]):
                     threading.Thread(target=self._pump, args=pair, daemon=True).start()
 
-    @staticmethod
-    def _pump(source, sink):
+    def _pump(self, source, sink):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
+                if not self.flowing.is_set():
+                    self.held.append(data)
+                    self.flowing.wait()
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)

@@ -9,10 +9,12 @@ def row(ids, number=0, **columns):
     return Row(np.asarray(ids, np.int32), 0, [len(ids)], [0], [number], **columns)
 
 
-async def publish(cache, settings, id, rows):
+async def publish(cache, settings, id, rows, beside=None):
     with cache.scratch.folder() as scratch:
         folder = scratch / "table"
         folder.mkdir()
+        for name, data in (beside or {}).items():
+            (folder / name).write_bytes(data)
         with TableWriter(folder / TABLE_FILE, settings, loss_mask=False) as writer:
             for number, ids in enumerate(rows):
                 writer.append(row(ids, number))

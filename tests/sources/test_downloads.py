@@ -2,6 +2,7 @@ import gzip
 import hashlib
 import logging
 import random
+import time
 
 import pytest
 
@@ -58,6 +59,20 @@ def test_new_bytes_are_new_data_and_a_lost_site_gives_the_old_with_a_note(bench,
     site.go_away()
     assert bench.values(url) == ["c"]
     assert "not checked" in bench.pin(url).notes[0]
+
+
+def test_a_lost_site_is_left_alone_for_a_while_and_then_asked_again(allowed, site, monkeypatch):
+    url, start = f"{site.url}/open/a.jsonl", time.time()
+    first = allowed.pin(url)
+    site.pages["/open/a.jsonl"] = Reply(status=503)
+    monkeypatch.setattr(time, "time", lambda: start + 1000)
+    for _ in range(10):
+        pinned = allowed.pin(url)
+        assert (pinned.identity, "not checked" in pinned.notes[0]) == (first.identity, True)
+    assert len(site.asked) == 1 + 2
+    site.pages["/open/a.jsonl"] = jsonl(["c"])
+    monkeypatch.setattr(time, "time", lambda: start + 1100)
+    assert allowed.values(url) == ["c"]
 
 
 def test_an_evicted_or_damaged_download_is_fetched_again_and_checked(allowed, site):

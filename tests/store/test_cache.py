@@ -7,14 +7,17 @@ import os
 import random
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
-from harness.stored import flip_byte, publish
 
 from calibfeed.errors import InvalidRequest, LimitExceeded, NotFound
 from calibfeed_server.settings import Settings
+from calibfeed_server.store import memo
 from calibfeed_server.store.cache import Cache
 from calibfeed_server.store.digests import json_digest
+from harness.stored import flip_byte, publish
 
 A, B, C = ("a" * 32, "ab" * 16, "c" * 32)
 ROWS = [list(range(start, start + 2500)) for start in range(10)]  # About 100 kB.
@@ -29,9 +32,9 @@ def settings(tmp_path):
 def cache(settings):
     """Holds A, B and C, used in that order."""
     cache = Cache(settings)
-    for time, id in enumerate((A, B, C), start=1000):
+    for used, id in enumerate((A, B, C), start=1000):
         asyncio.run(publish(cache, settings, id, ROWS))
-        os.utime(cache.tables.folder(id), (time, time))
+        os.utime(cache.tables.folder(id), (used, used))
     return cache
 
 
@@ -101,11 +104,17 @@ def test_a_damaged_file_is_set_aside_and_can_be_rebuilt(cache, settings, name, s
     assert read(cache, A) == ROWS
 
 
-def test_damage_after_the_first_check_is_noticed(cache):
-    assert read(cache, A) == ROWS
-    flip_byte(cache.tables.folder(A) / "table.arrow", 5000)
-    with pytest.raises(NotFound):
-        read(cache, A)
+@pytest.mark.parametrize("name", ["table.arrow", "manifest.json", "tokenizer"])
+def test_damage_after_the_first_check_is_noticed(cache, settings, name):
+    id, beside = "d" * 32, {"tokenizer": bytes(100)}
+    asyncio.run(publish(cache, settings, id, ROWS, beside))
+    assert read(cache, id) == ROWS
+    time.sleep(0.02)  # A tick of the file system's clock.
+    flip_byte(cache.tables.folder(id) / name, 50)
+    assert asyncio.run(cache.find(id)) is None
+    assert (cache.tables.damaged / id).is_dir()
+    asyncio.run(publish(cache, settings, id, ROWS, beside))
+    assert read(cache, id) == ROWS
 
 
 def test_a_rebuilt_table_keeps_its_pin(cache, settings):
@@ -150,6 +159,28 @@ def test_a_pinned_table_stays_until_it_is_unpinned(cache):
     assert collect(cache, 0).dataset_ids == [B, C]
     asyncio.run(cache.pin(A, False))
     assert collect(cache, 0).dataset_ids == [A]
+
+
+def test_a_pin_that_comes_during_an_eviction_does_not_seem_to_hold(cache, monkeypatch):
+    outcomes, remove = [], cache.tables.remove
+
+    def pin():
+        try:
+            outcomes.append(asyncio.run(cache.pin(A, True)).pinned)
+        except NotFound:
+            outcomes.append("gone")
+
+    def remove_late(id):
+        if id == A:
+            pinner.start()
+            pinner.join(0.3)
+        remove(id)
+
+    pinner = threading.Thread(target=pin)
+    monkeypatch.setattr(cache.tables, "remove", remove_late)
+    assert collect(cache, 0).dataset_ids == [A, B, C]
+    pinner.join()
+    assert outcomes == ["gone"]
 
 
 def test_a_table_that_one_server_reads_is_not_evicted_by_another(cache, settings):
@@ -243,3 +274,12 @@ def test_a_damaged_memo_is_absent(cache):
     (path,) = cache.memo.root.iterdir()
     path.write_text(path.read_text().replace('"abc"', '"abd"'))
     assert cache.memo.get(["branch", "main"]) is None
+
+
+def test_only_so_many_notes_stay_and_those_used_longest_ago_go(cache, monkeypatch):
+    monkeypatch.setattr(memo, "MOST_NOTES", 2)
+    for key, (read_at, written_at) in {"old": (1, 1), "read": (4, 0), "new": (3, 3)}.items():
+        cache.memo.put(key, key)
+        os.utime(cache.memo.root / memo.file_name(key), (read_at, written_at))
+    asyncio.run(cache.keep_house())
+    assert [key for key in ("old", "read", "new") if cache.memo.get(key)] == ["read", "new"]

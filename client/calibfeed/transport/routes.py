@@ -18,6 +18,8 @@ from calibfeed.transport.addresses import Replica, resolve
 from calibfeed.transport.embedded import EmbeddedServer
 
 LOOK_UP_SECONDS = 30.0
+# Without an end, a rolling restart would leave every process on the replica that went first.
+AVOIDED_SECONDS = 300.0
 
 _OPTIONS = {
     # Pings find a dead peer while a build runs or a consumer pauses.
@@ -148,7 +150,8 @@ class Route:
 
     def _rank(self, replica: Replica) -> tuple[float, bytes]:
         score = hashlib.sha256(self._salt + os.fsencode(replica.target)).digest()
-        return self._failed_at[replica], score
+        failed_at = self._failed_at[replica]
+        return (failed_at if time.monotonic() - failed_at < AVOIDED_SECONDS else 0.0), score
 
     def _retire(self, replica: Replica) -> None:
         shared = self._shared.pop(replica, None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from dataclasses import dataclass
@@ -46,12 +47,12 @@ class Workshop:
 
     async def fingerprint(self, pinned: PinnedRecipe) -> str | None:
         memo, key = self.cache.memo, pinned.tokenizer.key
-        remembered = memo.get(key) or await asyncio.to_thread(memo.get_shared, key)
+        remembered = memo.get(key) or await self.cache.in_thread(memo.get_shared, key)
         return remembered.value if remembered else None
 
     async def remember(self, pinned: PinnedRecipe, fingerprint: str) -> None:
-        put = self.cache.memo.put_shared
-        await asyncio.to_thread(put, pinned.tokenizer.key, fingerprint, fresh_for=0)
+        put = functools.partial(self.cache.memo.put_shared, fresh_for=0)
+        await self.cache.in_thread(put, pinned.tokenizer.key, fingerprint)
 
     async def cached(self, pinned: PinnedRecipe) -> Entry | None:
         fingerprint = await self.fingerprint(pinned)
@@ -70,11 +71,11 @@ class Build:
         uploads = self._cache.uploads
         try:
             with self._cache.scratch.folder() as folder:
-                if missing := await asyncio.to_thread(self._inputs.hold, folder):
+                if missing := await self._cache.in_thread(self._inputs.hold, folder):
                     return Missing(missing)
                 ready = await self._once(folder)
         except Exception as error:
-            await asyncio.to_thread(uploads.discard_unused, self._inputs.digests)
+            await self._cache.in_thread(uploads.discard_unused, self._inputs.digests)
             raise self._failed(error) from None
         await asyncio.to_thread(uploads.used, self._inputs.digests)
         await self._cache.make_room(keep=ready.entry.id)

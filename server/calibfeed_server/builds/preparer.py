@@ -25,11 +25,22 @@ class Preparer:
         self._shop = Workshop(cache, leases, Turns(settings), Pool(settings))
         self._flights: Flights[Ready | Missing] = Flights()
         # Its own threads, so that a Hub that hangs does not hold up the opening of tables.
-        self._pinning = ThreadPoolExecutor(64, thread_name_prefix="pin")
+        self._pinning = ThreadPoolExecutor(256, thread_name_prefix="pin")
+        self._pins: dict[bytes, asyncio.Future[PinnedRecipe]] = {}
 
-    async def pin(self, recipe: Recipe) -> PinnedRecipe:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._pinning, pin_recipe, recipe, self._access)
+    async def pin(self, recipe: Recipe, request: bytes) -> PinnedRecipe:
+        """Callers with the same `request` share a thread, however long a download takes."""
+        if request not in self._pins:
+            loop = asyncio.get_running_loop()
+            pin = loop.run_in_executor(self._pinning, pin_recipe, recipe, self._access)
+            pin.add_done_callback(lambda _: self._forget_pin(request))
+            self._pins[request] = pin
+        return await asyncio.shield(self._pins[request])
+
+    def _forget_pin(self, request: bytes) -> None:
+        pin = self._pins.pop(request)
+        if not pin.cancelled():
+            pin.exception()  # Or asyncio complains about a failure that nobody waited for.
 
     async def prepare(
         self, pinned: PinnedRecipe, caller: str
@@ -39,7 +50,8 @@ class Preparer:
             yield _counted(Ready(entry, cache_hit=True), caller)
             return
         # Asked here too, since a shared build may have looked before this caller's upload ended.
-        if missing := await asyncio.to_thread(Inputs(pinned.recipe, self._access.uploads).missing):
+        inputs = Inputs(pinned.recipe, self._access.uploads)
+        if missing := await self._shop.cache.in_thread(inputs.missing):
             await self._shop.pool.warm()
             yield Missing(missing)
             return

@@ -39,7 +39,8 @@ class DatasetRpcs:
     async def Prepare(
         self, request: pb.PrepareRequest, context: Any
     ) -> AsyncIterator[pb.PrepareResponse]:
-        pinned = await self._preparer.pin(decode_recipe(request.recipe))
+        recipe = decode_recipe(request.recipe)
+        pinned = await self._preparer.pin(recipe, request.recipe.SerializeToString())
         async with contextlib.aclosing(self._preparer.prepare(pinned, context.peer())) as updates:
             async for update in updates:
                 if isinstance(update, Ready):
@@ -88,5 +89,5 @@ class DatasetRpcs:
         self, request: pb.CollectGarbageRequest, context: Any
     ) -> pb.CollectGarbageResponse:
         limit = request.max_bytes if request.HasField("max_bytes") else None
-        collected = await self._cache.collect(limit, thorough=True)
+        collected = await self._cache.gc(limit)
         return pb.CollectGarbageResponse(**dataclasses.asdict(collected))

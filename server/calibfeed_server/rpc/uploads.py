@@ -33,7 +33,7 @@ class UploadRpcs:
             raise InvalidRequest("An upload starts with a message that gives the digest and size.")
         check_size(first.size, "The file", self._settings)
         async with self._receiving.setdefault(check_digest(first.digest), asyncio.Lock()):
-            if not await asyncio.to_thread(self._cache.uploads.has, first.digest):
+            if not await self._cache.in_thread(self._cache.uploads.has, first.digest):
                 await self._receive(first, pieces)
                 logs.event("uploaded", digest=first.digest, bytes=first.size, caller=context.peer())
                 await self._cache.grew(first.size)
@@ -53,7 +53,7 @@ class UploadRpcs:
                 _, piece = await asyncio.gather(
                     asyncio.to_thread(incoming.write, data), _next_piece(rest)
                 )
-            await asyncio.to_thread(incoming.commit, first.digest)
+            await self._cache.in_thread(incoming.commit, first.digest)
 
 
 async def _next_piece(pieces: AsyncIterator[pb.UploadRequest]) -> pb.UploadRequest | None:

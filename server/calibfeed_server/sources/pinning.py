@@ -149,8 +149,15 @@ def _pin_objects(source: Source, access: Access) -> Pinned:
     notes: list[str] = []
     stored = objects.find(source.label, access, notes)
     source = dataclasses.replace(source, path=redact(source.label))
-    _refuse_options(source, "config", "revision")
-    return _pin_files(source, list(stored), stored.__getitem__, notes)
+    _refuse_options(source, "config")
+    pinned = _pin_files(source, list(stored), stored.__getitem__, notes)
+    revision = json_digest([pinned.identity["parts"], pinned.identity.get("media")])
+    if source.revision not in (None, revision):
+        raise InvalidRequest(
+            f"{source.label} has changed: its revision is {revision}, not {source.revision:.80}. "
+            "Prepare again, without revision=, to use the objects that are there now."
+        )
+    return dataclasses.replace(pinned, resolved=dataclasses.replace(source, revision=revision))
 
 
 def _pin_url(source: Source, access: Access) -> Pinned:

@@ -6,7 +6,7 @@ The endpoint, region and keys come from the standard AWS_* variables.
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -36,7 +36,8 @@ class Stored:
 
 
 class Bucket:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, failed: Callable[[Unavailable], None] = lambda _: None) -> None:
+        """`failed` hears of each call that could not reach the bucket."""
         match = re.fullmatch(r"s3://([a-z0-9][a-z0-9.-]*)((?:/[^/]+)*)/?", url)
         if not match:
             raise InvalidRequest("An S3 address is s3://BUCKET or s3://BUCKET/PREFIX.")
@@ -44,6 +45,7 @@ class Bucket:
         from obstore.store import S3Store
 
         self.url = url.rstrip("/")
+        self._failed = failed
         endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
         options = _CLIENT | {"allow_http": endpoint.startswith("http://")}
         try:
@@ -105,7 +107,9 @@ class Bucket:
             return Unauthorized(f"The server's AWS keys do not open {self.url}.")
         if isinstance(error, FileNotFoundError):
             return NotFound(f"There is no {self.url}/{key:.200}.")
-        return Unavailable(f"The server cannot reach {self.url}: {text.splitlines()[0]:.400}")
+        failure = Unavailable(f"The server cannot reach {self.url}: {text.splitlines()[0]:.400}")
+        self._failed(failure)
+        return failure
 
 
 def _stored(meta: Any) -> Stored:

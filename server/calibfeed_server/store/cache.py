@@ -10,9 +10,9 @@ damaged/ID/      tables that failed their check
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from calibfeed.errors import NotFound
 from calibfeed_server.settings import Settings
@@ -25,6 +25,8 @@ from calibfeed_server.store.readers import Opened, Readers
 from calibfeed_server.store.scratch import Scratch, sync
 from calibfeed_server.store.tables import Entry, Tables
 from calibfeed_server.store.uploads import Uploads
+
+T = TypeVar("T")
 
 
 class Cache:
@@ -52,6 +54,10 @@ class Cache:
                 draft.write_bytes(manifests.MARKER)
                 sync(draft)
                 draft.replace(marker)
+
+    async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        """For the calls of `uploads` and `memo` that, in a replica, may wait for the store."""
+        return await asyncio.to_thread(work, *arguments)
 
     @contextlib.asynccontextmanager
     async def reading(self, id: str, digest: str = "") -> AsyncIterator[Opened]:
@@ -126,6 +132,7 @@ class Cache:
     async def keep_house(self) -> None:
         """What is done once a minute."""
         await self.collect()
+        await asyncio.to_thread(self.memo.trim)
 
     async def gc(self, limit: int | None) -> Collected:
         return await self.collect(limit, thorough=True)

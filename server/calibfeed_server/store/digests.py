@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ def json_digest(value: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def signature(path: Path) -> tuple[int, ...]:
+def signature(path: Path | str) -> tuple[int, ...]:
     """Changes whenever the file is written to or replaced."""
-    stat = path.stat()
+    stat = os.stat(path)
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import math
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from calibfeed_server.store.scratch import Scratch
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+# Room for a note on each file of a large --data-root. Most take one block of the disk.
+MOST_NOTES = 100_000
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,19 @@ class Memo:
                 return earlier.value
             self.put(key, value)
             return value
+
+    def trim(self) -> None:
+        """Forget the notes that were read or written longest ago, beyond `MOST_NOTES`."""
+        names = os.listdir(self.root)
+        if len(names) > MOST_NOTES:
+            for name in sorted(names, key=self._last_used)[:-MOST_NOTES]:
+                (self.root / name).unlink(missing_ok=True)
+
+    def _last_used(self, name: str) -> float:
+        with contextlib.suppress(FileNotFoundError):
+            stat = (self.root / name).stat()
+            return max(stat.st_atime, stat.st_mtime)
+        return 0.0
 
     def _write(self, key: Any, remembered: Remembered) -> None:
         try:

@@ -19,9 +19,11 @@ from pathlib import Path
 
 from calibfeed.errors import InvalidRequest, NotFound
 from calibfeed_server.store import manifest as manifests
+from calibfeed_server.store import memo
 from calibfeed_server.store.bucket import Bucket, NoBucket, Stored
 from calibfeed_server.store.eviction import Collected
 from calibfeed_server.store.manifest import MANIFEST_FILE, Damaged, Manifest
+from calibfeed_server.store.outages import Outage
 from calibfeed_server.store.tables import Entry, not_found
 
 # Files without a manifest may be on their way; after so long, their writer is dead.
@@ -60,23 +62,28 @@ class Listed:
 
 class ObjectStore:
     def __init__(self, url: str) -> None:
-        self._bucket = Bucket(url)
+        self._outage = Outage()
+        self._bucket = Bucket(url, self._outage.began)
         self._checked = False
 
     @property
     def bucket(self) -> Bucket:
         """Its format is checked at the first contact, so that a server starts while it is down."""
+        self._outage.check(self._check_format)
         if not self._checked:
-            try:
-                marker = self._bucket.read(manifests.MARKER_FILE)
-            except NoBucket:
-                marker = None  # Some servers make the bucket at the first write.
-            if marker is None:
-                self._bucket.write(manifests.MARKER_FILE, manifests.MARKER)
-            else:
-                manifests.check_marker(marker, f"The store {self._bucket.url}")
-            self._checked = True
+            self._check_format()
         return self._bucket
+
+    def _check_format(self) -> None:
+        try:
+            marker = self._bucket.read(manifests.MARKER_FILE)
+        except NoBucket:
+            marker = None  # Some servers make the bucket at the first write.
+        if marker is None:
+            self._bucket.write(manifests.MARKER_FILE, manifests.MARKER)
+        else:
+            manifests.check_marker(marker, f"The store {self._bucket.url}")
+        self._checked = True
 
     def listing(self, id: str = "") -> dict[str, Listed]:
         tables: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
@@ -140,7 +147,7 @@ class ObjectStore:
         names = sorted(listed.objects, key=lambda name: name != MANIFEST_FILE)
         self.bucket.delete([listed.objects[name].key for name in names])
 
-    def shrink(self, limit: int, *, spare_seconds: float) -> Collected:
+    def shrink(self, limit: int, spare_seconds: float) -> Collected:
         """Remove leftovers, then what was used longest ago, if that is over `spare_seconds`."""
         now = time.time()
         candidates: list[tuple[float, Listed | Stored]] = []
@@ -163,9 +170,26 @@ class ObjectStore:
         return result
 
     def _evict(self, item: Listed | Stored, result: Collected) -> None:
-        if isinstance(item, Listed):
-            self.remove(item)
-            result.count("stored_table", item.id, item.size)
-        else:
+        if isinstance(item, Stored):
             self.bucket.delete([item.key])
             result.count("stored_upload", item.key.removeprefix("uploads/"), item.size)
+        elif self._withdraw(item.id):
+            self.remove(item)
+            result.count("stored_table", item.id, item.size)
+
+    def _withdraw(self, id: str) -> bool:
+        """Remove the manifest, unless the table has been pinned since it was listed.
+
+        A pin writes its mark and then looks for the manifest, so one of the two sees the other.
+        """
+        key = f"tables/{id}/{MANIFEST_FILE}"
+        manifest = self.bucket.read(key)
+        self.bucket.delete([key])
+        if manifest and self.bucket.head(f"tables/{id}/pinned"):
+            self.bucket.write(key, manifest)
+            return False
+        return True
+
+    def trim_notes(self) -> None:
+        notes = sorted(self.bucket.list("memo"), key=lambda note: -note.modified)
+        self.bucket.delete([note.key for note in notes[memo.MOST_NOTES :]])

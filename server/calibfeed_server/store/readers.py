@@ -16,13 +16,15 @@ from calibfeed_server.store.tables import Tables, not_found
 # Each costs a descriptor and a few numbers a row.
 _KEPT_OPEN = 64
 
+Signatures = dict[str, tuple[int, ...]]  # Of a table's files, by path.
+
 
 @dataclass(frozen=True)
 class Opened:
     table: Table
     manifest: Manifest
     folder: Path
-    signature: tuple[int, ...]
+    signatures: Signatures
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Readers:
         self._tables = tables
         self._uses: dict[str, _Use] = {}
         self._opened: dict[str, Opened] = {}
-        self._verified: dict[str, tuple[int, ...]] = {}
+        self._verified: dict[str, Signatures] = {}
 
     def in_use(self, id: str) -> bool:
         return id in self._uses
@@ -47,14 +49,14 @@ class Readers:
     def trust(self, id: str) -> None:
         """This process has just hashed the table, so the first reader need not."""
         with contextlib.suppress(FileNotFoundError):
-            self._verified[id] = self._signature(id)
+            self._verified[id] = self._signatures(id)
 
     @contextlib.asynccontextmanager
     async def reading(self, id: str) -> AsyncIterator[Opened]:
         with self._using(id) as use:
             async with use.opening:
                 opened = self._opened.pop(id, None)
-                if opened is None or not self._is_current(id, opened.signature):
+                if opened is None or not _are_current(opened.signatures):
                     opened = await asyncio.to_thread(self._open, id)
                 self._opened[id] = opened
             if len(self._opened) > _KEPT_OPEN:
@@ -65,7 +67,7 @@ class Readers:
     def forget_removed(self) -> None:
         """A removed file's space comes back only when its memory map is closed."""
         for id, known in list(self._verified.items()):
-            if not self._is_current(id, known):
+            if not _are_current(known):
                 self._verified.pop(id, None)
                 self._opened.pop(id, None)
 
@@ -88,20 +90,14 @@ class Readers:
             if not use.count:
                 self._uses.pop(id).lock.close()
 
-    def _signature(self, id: str) -> tuple[int, ...]:
-        return signature(self._tables.folder(id) / TABLE_FILE)
-
-    def _is_current(self, id: str, known: tuple[int, ...] | None) -> bool:
-        try:
-            return self._signature(id) == known
-        except FileNotFoundError:
-            return False
+    def _signatures(self, id: str) -> Signatures:
+        return {path: signature(path) for path in self._tables.files(id)}
 
     def _open(self, id: str) -> Opened:
         folder = self._tables.folder(id)
         try:
+            current = self._signatures(id)
             manifest = self._tables.manifest(id)
-            current = self._signature(id)
             if self._verified.get(id) != current:
                 manifests.verify(folder, manifest)
             table = Table(folder / TABLE_FILE)
@@ -109,7 +105,14 @@ class Readers:
             reason = error if isinstance(error, Damaged) else Damaged("a file is missing")
             self._tables.set_aside(id, reason)
             raise not_found(id) from None
-        if not self._is_current(id, current):
+        if not _are_current(current):
             raise not_found(id)
         self._verified[id] = current
         return Opened(table, manifest, folder, current)
+
+
+def _are_current(known: Signatures) -> bool:
+    try:
+        return all(signature(path) == each for path, each in known.items())
+    except FileNotFoundError:
+        return False

@@ -4,8 +4,11 @@ import asyncio
 import contextlib
 import math
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from calibfeed.errors import NotFound
 from calibfeed_server import logs
@@ -18,8 +21,20 @@ from calibfeed_server.store.readers import Opened
 from calibfeed_server.store.replica_files import ReplicaMemo, ReplicaUploads
 from calibfeed_server.store.tables import Entry, is_whole_id, not_found, resolve_prefix
 
+T = TypeVar("T")
+
 # Unless `gc` is called, what was just stored stays: its build or its first readers are to come.
 _SPARED_SECONDS = 600.0
+_STORE_THREADS = 32
+
+
+@dataclass
+class _Copying:
+    """The callers of one table. They take turns, so that it is copied once."""
+
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    looks: int = 0
+    last_miss: int = 0  # The number of the last look that found nothing in the store.
 
 
 class ReplicaCache(Cache):
@@ -31,31 +46,46 @@ class ReplicaCache(Cache):
         super().__init__(settings)
         self.memo = ReplicaMemo(self.memo.root, self.scratch, self._store)
         self.uploads = ReplicaUploads(self.uploads.root, self.scratch, settings, self._store)
-        self._copying: weakref.WeakValueDictionary[str, asyncio.Lock] = (
-            weakref.WeakValueDictionary()
-        )
+        self._copying: weakref.WeakValueDictionary[str, _Copying] = weakref.WeakValueDictionary()
+        # Apart from the threads that open tables, which a store that hangs must not use up.
+        self._threads = ThreadPoolExecutor(_STORE_THREADS, thread_name_prefix="store")
+
+    async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
     @contextlib.asynccontextmanager
     async def reading(self, id: str, digest: str = "") -> AsyncIterator[Opened]:
         id = await self._resolve(id)
+        copying = self._copying.setdefault(id, _Copying())
+        earlier_looks = copying.looks
         async with contextlib.AsyncExitStack() as stack:
-            async with self._copying.setdefault(id, asyncio.Lock()):
+            async with copying.turn:
                 try:
                     await stack.enter_async_context(self._readers.reading(id))
                 except NotFound:
-                    await stack.aclose()
-                    await self._copy_here(id, stack)
+                    # A look that began after this caller came answers for it too. Otherwise the
+                    # ranks of a job would ask the store for an unbuilt table one after another.
+                    if copying.last_miss > earlier_looks:
+                        raise
+                    await self._copy_here(id, copying, stack)
             yield await stack.enter_async_context(super().reading(id, digest))
 
-    async def _copy_here(self, id: str, stack: contextlib.AsyncExitStack) -> None:
+    async def _copy_here(
+        self, id: str, copying: _Copying, stack: contextlib.AsyncExitStack
+    ) -> None:
+        copying.looks += 1
         with self.scratch.folder() as scratch:
-            await asyncio.to_thread(self._store.get, id, scratch / "table")
+            try:
+                await self.in_thread(self._store.get, id, scratch / "table")
+            except NotFound:
+                copying.last_miss = copying.looks
+                raise
             await stack.enter_async_context(self._installed(scratch / "table", id))
         logs.event("copied_from_store", dataset=id)
         await self.collect()
 
     async def _share(self, sealed: Path, manifest: Manifest) -> None:
-        await asyncio.to_thread(self._store.put, sealed, manifest)
+        await self.in_thread(self._store.put, sealed, manifest)
 
     async def _resolve(self, prefix: str) -> str:
         if is_whole_id(prefix):
@@ -64,14 +94,14 @@ class ReplicaCache(Cache):
         return resolve_prefix(prefix, stored + self.tables.ids())
 
     async def _listing(self, id: str = "") -> dict[str, Listed]:
-        return await asyncio.to_thread(self._store.listing, id)
+        return await self.in_thread(self._store.listing, id)
 
     async def describe(self, prefix: str) -> Entry:
         id = await self._resolve(prefix)
         with contextlib.suppress(NotFound):
             return self.tables.entry(id)
         listed = (await self._listing(id)).get(id)
-        if listed and (entry := await asyncio.to_thread(self._store.entry, listed)):
+        if listed and (entry := await self.in_thread(self._store.entry, listed)):
             return entry
         raise not_found(id)
 
@@ -80,17 +110,17 @@ class ReplicaCache(Cache):
         found = {entry.id: entry for entry in await super().entries()}
         elsewhere = [listed for id, listed in listing.items() if listed.exists and id not in found]
         entries = await asyncio.gather(
-            *(asyncio.to_thread(self._store.entry, listed) for listed in elsewhere)
+            *(self.in_thread(self._store.entry, listed) for listed in elsewhere)
         )
         return sorted([*found.values(), *filter(None, entries)], key=lambda e: -e.last_used)
 
     async def pin(self, prefix: str, pinned: bool) -> Entry:
-        id = await self._resolve(prefix)
+        id = (await self.describe(prefix)).id
+        await self.in_thread(self._store.mark, id, "pinned", pinned)
         listed = (await self._listing(id)).get(id)
         if not (listed and listed.exists):
             async with self.reading(id) as opened:
                 await self._share(opened.folder, opened.manifest)
-        await asyncio.to_thread(self._store.mark, id, "pinned", pinned)
         with contextlib.suppress(NotFound):
             await super().pin(id, pinned)
         return await self.describe(id)
@@ -98,15 +128,16 @@ class ReplicaCache(Cache):
     async def remove(self, prefix: str) -> str:
         id = (await self.describe(prefix)).id
         if listed := (await self._listing(id)).get(id):
-            await asyncio.to_thread(self._store.remove, listed)
-        await asyncio.to_thread(self._store.mark, id, "removed")
+            await self.in_thread(self._store.remove, listed)
+        await self.in_thread(self._store.mark, id, "removed")
         with contextlib.suppress(NotFound):
             await super().remove(id)
         return id
 
     async def keep_house(self) -> None:
-        await self.collect()
+        await super().keep_house()
         await self._shrink_store(self._settings.store_size, _SPARED_SECONDS)
+        await self.in_thread(self._store.trim_notes)
 
     async def gc(self, limit: int | None) -> Collected:
         """Reports on the store. The local folder is tidied too."""
@@ -117,7 +148,7 @@ class ReplicaCache(Cache):
 
     async def _shrink_store(self, limit: int, spare_seconds: float) -> Collected:
         await self._follow_store()
-        return await asyncio.to_thread(self._store.shrink, limit, spare_seconds=spare_seconds)
+        return await self.in_thread(self._store.shrink, limit, spare_seconds)
 
     async def _follow_store(self) -> dict[str, Listed]:
         """Tell the store of uses here, and follow its pins and removals."""
@@ -130,7 +161,7 @@ class ReplicaCache(Cache):
                         self._follow(entry, listed)
             return listing
 
-        return await asyncio.to_thread(work)
+        return await self.in_thread(work)
 
     def _follow(self, entry: Entry, listed: Listed) -> None:
         if listed.removed_at is not None:
@@ -138,6 +169,6 @@ class ReplicaCache(Cache):
         elif listed.exists:
             if listed.pinned != entry.pinned:
                 self.tables.pin(entry.id, listed.pinned)
-            # The store's times are whole seconds.
-            if entry.last_used > listed.last_used + 1:
+            # The store's times are whole seconds. A long stream may yet move to another replica.
+            if entry.last_used > listed.last_used + 1 or self._readers.in_use(entry.id):
                 self._store.mark(entry.id, "used")

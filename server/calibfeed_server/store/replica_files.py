@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import math
+import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -30,9 +32,18 @@ class ReplicaUploads(Uploads):
     ) -> None:
         super().__init__(root, scratch, settings)
         self._store = store
+        self._guard = threading.Lock()
+        self._copying: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     def has(self, digest: str) -> bool:
-        return super().has(digest) or self._copy_here(digest)
+        if super().has(digest):
+            return True
+        if not self._store.bucket.head(f"uploads/{digest}"):
+            return False
+        with self._guard:
+            turn = self._copying.setdefault(digest, threading.RLock())
+        with turn:  # The ranks of a job ask at once, and one copy will do.
+            return super().has(digest) or self._copy_here(digest)
 
     def _copy_here(self, digest: str) -> bool:
         key = f"uploads/{digest}"

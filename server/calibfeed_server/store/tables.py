@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from calibfeed.errors import InvalidRequest, NotFound
+from calibfeed_server.store import locks
 from calibfeed_server.store import manifest as manifests
 from calibfeed_server.store.manifest import MANIFEST_FILE, Damaged, Manifest
 from calibfeed_server.store.scratch import Scratch, sync
@@ -74,6 +75,11 @@ class Tables:
     def is_pinned(self, id: str) -> bool:
         return (self.folder(id) / _PIN_FILE).exists()
 
+    def files(self, id: str) -> list[str]:
+        """The paths of the manifest and of what it vouches for."""
+        folder = self.folder(id)
+        return [str(folder / name) for name in os.listdir(folder) if name != _PIN_FILE]
+
     def manifest(self, id: str) -> Manifest:
         try:
             return manifests.parse((self.folder(id) / MANIFEST_FILE).read_bytes(), id)
@@ -113,14 +119,17 @@ class Tables:
             os.utime(self.folder(id))
 
     def pin(self, id: str, pinned: bool) -> None:
+        folder = self.folder(id)
         try:
-            before = self.folder(id).stat()
-            if pinned:
-                (self.folder(id) / _PIN_FILE).touch()
-            else:
-                (self.folder(id) / _PIN_FILE).unlink(missing_ok=True)
-            os.utime(self.folder(id), ns=(before.st_atime_ns, before.st_mtime_ns))  # Not a use.
-            sync(self.folder(id))
+            # Locked, so that it does not come between an eviction's look at the pin and its end.
+            with locks.shared(folder):
+                before = folder.stat()
+                if pinned:
+                    (folder / _PIN_FILE).touch()
+                else:
+                    (folder / _PIN_FILE).unlink(missing_ok=True)
+                os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))  # Not a use.
+                sync(folder)
         except FileNotFoundError:
             raise not_found(id) from None
 
