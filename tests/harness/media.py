@@ -158,6 +158,16 @@ def own_batch(reference, chats, **options):
     )
 
 
+def whisper_batch(clips, texts):
+    reference = processor(WHISPER)
+    with without_torch_features():
+        features = reference(audio=clips, sampling_rate=16_000, return_tensors="np")
+    return {
+        **features,
+        "labels": reference(text=texts, padding=True, return_tensors="np").input_ids,
+    }
+
+
 def assert_same(batch, expected):
     assert sorted(batch) == sorted(expected)
     for name, tensor in expected.items():

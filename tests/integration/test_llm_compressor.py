@@ -3,6 +3,7 @@ import json
 from harness.checkpoints import PROJECTIONS, saved_tensors
 from harness.commands import run
 from harness.environments import LOCKS, install
+from harness.media import SMOLVLM, picture, processor, write_jsonl
 from harness.programs import ROOT
 
 ENVIRONMENT = "llm-compressor"
@@ -60,3 +61,27 @@ def test_the_example_runs_under_torchrun(quantizer, small_model, corpus, tmp_pat
     )
     assert printed.count("calibrates on 16 rows") == 2
     assert len(saved_tensors(tmp_path / "out", ".weight_packed")) == PROJECTIONS
+
+
+def test_the_example_with_images_calibrates_on_their_pixels(quantizer, tmp_path):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    config = AutoConfig.from_pretrained(SMOLVLM)
+    config.text_config.num_hidden_layers = config.vision_config.num_hidden_layers = 2
+    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, config=config, dtype="float32")
+    for part in (model, processor(SMOLVLM)):
+        part.save_pretrained(tmp_path / "model")
+
+    def weights(name, first_seed):
+        """The words and the images' sizes are the same each time."""
+        records = [{"image": f"{n}.png", "caption": f"Picture {n}."} for n in range(8)]
+        source = write_jsonl(tmp_path / name / "rows.jsonl", records)
+        for number in range(8):
+            picture(first_seed + number).save(source.with_name(f"{number}.png"))
+        printed = quantizer.example("with_images.py", tmp_path / "model", source, f"{name}/out")
+        assert "pixel_values" in printed
+        return saved_tensors(tmp_path / name / "out", ".weight_packed")
+
+    one, other = weights("one", 0), weights("other", 8)
+    assert len(one) == len(other) == PROJECTIONS
+    assert not any(one[name].equal(other[name]) for name in one)

@@ -9,7 +9,17 @@ from PIL import Image
 
 from calibfeed import InvalidRequest, Source
 from harness import media
-from harness.media import SMOLVLM, WHISPER, assert_same, chat, own_batch, picture, shown, tone
+from harness.media import (
+    SMOLVLM,
+    WHISPER,
+    assert_same,
+    chat,
+    own_batch,
+    picture,
+    shown,
+    tone,
+    whisper_batch,
+)
 
 CHATS = [
     chat([shown(picture(0)), "What is it?"], ["Noise."]),
@@ -76,16 +86,6 @@ def test_chats_with_audio_parts(prepare, tmp_path):
     own = chats([{"type": "audio", "audio": clip} for clip in clips])
     with media.without_torch_features():
         assert_batches(dataset, lambda rows: own_batch(reference, own[rows]), 3)
-
-
-def whisper_batch(clips, texts):
-    reference = media.processor(WHISPER)
-    with media.without_torch_features():
-        features = reference(audio=clips, sampling_rate=16_000, return_tensors="np")
-    return {
-        **features,
-        "labels": reference(text=texts, padding=True, return_tensors="np").input_ids,
-    }
 
 
 def test_whisper_takes_features_and_labels(prepare):

@@ -3,9 +3,6 @@
 import gzip
 import json
 import random
-import re
-import sys
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,13 +10,13 @@ import pytest
 
 from calibfeed import Client, NotEnoughData, NotFound, Recipe, Source
 from harness.hub import Hub, parquet_bytes
+from harness.memory import peak_of_build
 from harness.models import SMOL, reference
 from harness.server import Server
 from harness.sources import jsonl
 from harness.web import Reply, WebServer
 
 MIB = 1024**2
-needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 
 
 def prose(count, words, seed):
@@ -45,13 +42,7 @@ def build(server, source, tokenizer, **options):
     with Client(server.address) as client:
         if not server.events("build_finished"):
             client.prepare(Recipe(Source(rows=["warm"]), tokenizer=tokenizer, num_samples=1))
-        (worker,) = server.workers()
-        proc = Path(f"/proc/{worker.pid}")
-        before = worker.memory_info().rss / MIB
-        (proc / "clear_refs").write_text("5")
-        dataset = client.prepare(Recipe(source, tokenizer=tokenizer, **options))
-    peak = int(re.search(r"VmHWM:\s*(\d+)", (proc / "status").read_text())[1]) / 1024
-    return dataset, before, peak
+    return peak_of_build(server, Recipe(source, tokenizer=tokenizer, **options))
 
 
 def write_text(path, rows, repeats):
@@ -87,7 +78,6 @@ def rooted_server(tmp_path_factory):
     server.stop()
 
 
-@needs_proc
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["jsonl", "json", "jsonl.gz", "csv", "txt", "parquet", "arrow"])
 def test_peak_memory_is_about_the_same_from_50_mb_and_1_gb(rooted_server, tokenizer, ending):
@@ -108,7 +98,6 @@ def test_peak_memory_is_about_the_same_from_50_mb_and_1_gb(rooted_server, tokeni
     assert peaks[1] - peaks[0] < 32
 
 
-@needs_proc
 @pytest.mark.slow
 def test_packing_opencode_instruct_from_50_shards_takes_little_memory(
     start_server, tokenizer, tmp_path

@@ -41,6 +41,9 @@ class Batching:
             if with_text and name == "input_ids":
                 rows.insert(1, self._row([], 0))
             rules = dict(self._rules(rows, name))
+            # Narrow images may all have had the same number of tiles.
+            if "image" in kinds and any(rule.padding is None for rule in rules.values()):
+                rules = dict(self._rules([*rows, self._row(["image"], samples.SQUARE)], name))
         return name, rules
 
     def _unlike_rows(self, kind: str) -> Iterator[tuple[Prompt, Outputs]]:

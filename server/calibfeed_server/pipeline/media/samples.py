@@ -7,7 +7,8 @@ import numpy as np
 from calibfeed_server.pipeline.media.processor import Processor, Prompt
 
 # Narrow, since tiling processors scale the longer side up; and unlike, so that they must pad.
-_SIZES = ((64, 420), (700, 150), (96, 800))
+_SIZES = ((64, 420), (700, 150), (96, 800), (500, 500))
+SQUARE = 3
 _SECONDS = (1.0, 2.3, 0.6)
 
 
