@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 QUANTIZERS ?= llm-compressor auto-round gptqmodel modelopt
-# More for pytest or `uv pip compile`, as in `make test ARGS="-k ranks"`.
+# More for pytest, the benchmarks or `uv pip compile`, as in `make test ARGS="-k ranks"`.
 ARGS ?=
 SOAK_SECONDS ?= 600
 
@@ -17,7 +17,7 @@ APART := --ignore tests/integration --ignore tests/cluster
 stubs = .envs/proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/calibfeed/v1/*.proto
 
-.PHONY: help test test-slow test-cluster test-integration soak lint format proto demo lock
+.PHONY: help test test-slow test-cluster test-integration soak bench lint format proto demo lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-18s%s\n", $$1, $$2}'
@@ -37,6 +37,9 @@ test-integration: $(DEV) $(QUANTIZERS:%=.envs/%/.ready) ## Quantize with the rea
 
 soak: $(DEV) ## Run mixed jobs on a small cache, with random kills, for SOAK_SECONDS
 	.venv/bin/python tests/soak.py --seconds $(SOAK_SECONDS)
+
+bench: $(DEV) .envs/llm-compressor/.ready .envs/auto-round/.ready ## Measure, beside the peers
+	.venv/bin/python -m benchmarks $(ARGS)
 
 lint: $(DEV) $(PROTO) $(TOOLS) ## Check style, types, layers, the contract and the workflow
 	.venv/bin/ruff check

@@ -12,7 +12,7 @@ import click
 from benchmarks import corpora, results
 from benchmarks.run import ROOT, Run
 
-GROUPS = ("docs", "chats", "serving", "ranks", "streams", "latency", "growth", "start")
+GROUPS = ("docs", "chats", "serving", "ranks", "streams", "latency", "growth", "start", "images")
 
 Folder = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer
 
 from benchmarks import corpora
-from benchmarks.programs.stopwatch import SEED, SEQ_LEN, TOKENIZER, as_messages, digest
+from benchmarks.programs.stopwatch import PROCESSOR, SEED, SEQ_LEN, TOKENIZER, as_messages, digest
 from calibfeed_server.store.table import TABLE_FILE, Table
 
 
@@ -25,6 +25,7 @@ def expect(right: bool, who: str) -> None:
 
 def download() -> None:
     _tokenizer()
+    AutoProcessor.from_pretrained(PROCESSOR)
 
 
 def check_sample(rows: list[str], source: Path, cache: Path, count: int) -> None:

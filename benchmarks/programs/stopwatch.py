@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROCESSOR = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SEQ_LEN = 2048
 SEED = 42
 

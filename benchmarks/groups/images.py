@@ -1,0 +1,72 @@
+"""Image chats for four ranks, beside each rank running the processor on its own share."""
+
+import contextlib
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from benchmarks import reference
+from benchmarks.processes import Timed, program, server, together
+from benchmarks.programs.stopwatch import PROCESSOR
+from benchmarks.results import Figure, Row
+from benchmarks.run import Run
+
+_RANKS = 4
+_MOST_REPEATS = 3
+_PEER = "each rank's own processor"
+
+
+def measure(run: Run) -> Iterator[Row]:
+    count = run.size(64)
+    job = {"source": _write_chats(run.folder, count), "num_samples": count, "dp_size": _RANKS}
+    seconds: dict[str, list[float]] = defaultdict(list)
+    for _ in range(min(run.repeats, _MOST_REPEATS)):
+        with run.scratch() as folder, server(folder) as named:
+            ours = job | {"server": named.address, "tokenizer": PROCESSOR, "shuffle": False}
+            passes = {
+                name: _ranks(options, folder)
+                for name, options in ((_PEER, job), ("cold", ours), ("cached", ours))
+            }
+        for name, ranks in passes.items():
+            same = [rank.rows for rank in ranks] == [rank.rows for rank in passes[_PEER]]
+            reference.expect(same and sum(len(rank.rows) for rank in ranks) == count, name)
+            seconds[name].append(max(rank.last for rank in ranks))
+    for name, bound in (("cold", None), ("cached", 5)):
+        ours_figure, theirs = Figure("calibfeed", "s", seconds[name]), seconds[_PEER]
+        yield Row(f"Image chats, {name}", ours_figure, Figure(_PEER, "s", theirs), "faster", bound)
+
+
+def _ranks(job: dict[str, Any], folder: Path) -> list[Timed]:
+    with contextlib.ExitStack() as stack:
+        programs = [
+            stack.enter_context(program("with_images", job | {"dp_rank": rank}, folder))
+            for rank in range(_RANKS)
+        ]
+        for each in programs:
+            each.line("ready")
+        return together(programs)
+
+
+def _write_chats(folder: Path, count: int) -> Path:
+    """Each has a JPEG of 640 x 480, with smooth shapes and some grain."""
+    rng, path = np.random.default_rng(0), folder / "images" / "chats.jsonl"
+    path.parent.mkdir()
+    with path.open("w") as file:
+        for number in range(count):
+            shapes = Image.fromarray(rng.integers(16, 240, (12, 16, 3), np.uint8))
+            pixels = np.asarray(shapes.resize((640, 480), Image.Resampling.BILINEAR))
+            grain = rng.integers(0, 16, pixels.shape, np.uint8)
+            Image.fromarray(pixels + grain).save(path.with_name(f"{number}.jpg"))
+            question = [{"type": "image"}, {"type": "text", "text": "What does this show?"}]
+            answer = [{"type": "text", "text": f"Patches of colour, in picture {number}."}]
+            turns = [
+                {"role": "user", "content": question},
+                {"role": "assistant", "content": answer},
+            ]
+            print(json.dumps({"messages": turns, "images": [f"{number}.jpg"]}), file=file)
+    return path
