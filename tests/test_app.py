@@ -6,10 +6,12 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import urllib.request
 from pathlib import Path
 
+import click
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -45,6 +47,22 @@ def test_without_flags_the_settings_are_the_defaults_and_on_loopback(monkeypatch
     monkeypatch.delenv("CALIBFEED_CACHE_DIR")
     assert parse() == Settings(cache_dir=Settings.cache_dir.resolve())
     assert parse().listen == "127.0.0.1:50051"
+
+
+@pytest.mark.parametrize(
+    "flag", ["--metrics-listen=unix:/x", "--job-idle-seconds=0", "--lease-seconds=0"]
+)
+def test_values_that_cannot_work_are_refused(flag):
+    with pytest.raises(click.BadParameter):
+        parse(flag)
+
+
+def test_a_live_server_s_socket_is_not_taken_but_a_dead_one_s_is(start_server, tmp_path):
+    with tempfile.TemporaryDirectory() as folder:
+        first = start_server(listen=f"unix:{folder}/socket")
+        assert "another server is there" in failed_start(tmp_path, "--listen", first.address)
+        first.kill()
+        assert calibfeed.Client(first.start().address).datasets() == []
 
 
 def test_a_flag_wins_over_its_variable(monkeypatch):

@@ -6,6 +6,7 @@ import logging
 import os
 import resource
 import signal
+import socket
 import sys
 import threading
 from pathlib import Path
@@ -111,6 +112,8 @@ async def _add_standard_services(server: grpc.aio.Server) -> health.aio.HealthSe
 def _bind(server: grpc.aio.Server, settings: Settings) -> str:
     """Returns the address, with the port that was picked."""
     listen, credentials = settings.listen, auth.credentials(settings)
+    if listen.startswith("unix:") and _answers(listen.removeprefix("unix:")):
+        raise InvalidRequest(f"Cannot listen on {listen}: another server is there.")
     try:
         if credentials:
             port = server.add_secure_port(listen, credentials)
@@ -122,6 +125,14 @@ def _bind(server: grpc.aio.Server, settings: Settings) -> str:
             "machine's. Pass another with --listen; port 0 picks a free one."
         ) from None
     return listen if listen.startswith("unix:") else f"{listen.rpartition(':')[0]}:{port}"
+
+
+def _answers(path: str) -> bool:
+    """gRPC would replace a live server's socket file as it does a dead one's."""
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):
+        probe.connect(path)
+        return True
+    return False
 
 
 def _remove_socket(path: Path) -> None:

@@ -32,6 +32,12 @@ def _address(text: str) -> str:
     return text
 
 
+def _port(text: str) -> str:
+    if _address(text).startswith("unix:"):
+        raise click.BadParameter(f"{text!r} is not HOST:PORT.")
+    return text
+
+
 def _secret(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
         raise click.BadParameter("it must be printable ASCII without spaces, and not empty.")
@@ -41,6 +47,12 @@ def _secret(text: str) -> str:
 def _seconds(text: str) -> float:
     if not 0 <= float(text) < 1e9:
         raise ValueError(f"{text} is not a number of seconds from 0 up.")
+    return float(text)
+
+
+def _period(text: str) -> float:
+    if not _seconds(text):
+        raise ValueError("it must be above 0.")
     return float(text)
 
 
@@ -54,6 +66,8 @@ _KINDS: dict[str, dict[str, Any]] = {
     "internal": {"is_flag": True, "hidden": True, "envvar": None},
     "list": {"multiple": True},
     "path": {"type": lambda text: Path(text).expanduser().resolve(), "metavar": "PATH"},
+    "period": {"type": _period, "metavar": "SECONDS"},
+    "port": {"type": _port, "metavar": "ADDRESS"},
     "seconds": {"type": _seconds, "metavar": "SECONDS"},
     "secret": {"type": _secret, "metavar": "SECRET"},
     "text": {"type": str},

@@ -54,7 +54,7 @@ class Settings:
     )
     workers: int = setting(2, "count", "Builds that run at once, each in its own process.")
     job_idle_seconds: float = setting(
-        86400.0, "seconds", "A dynamic job is forgotten after so long without a request."
+        86400.0, "period", "A dynamic job is forgotten after so long without a request."
     )
 
     store: str | None = setting(
@@ -65,7 +65,7 @@ class Settings:
         None, "secret", "redis://HOST:PORT, where replicas share claims and build leases."
     )
     lease_seconds: float = setting(
-        10.0, "seconds", "With --ledger: how long after a replica's death another takes its builds."
+        10.0, "period", "With --ledger: how long after a replica's death another takes its builds."
     )
 
     auth_token: str | None = setting(None, "secret", "The bearer token that callers must send.")
@@ -77,7 +77,7 @@ class Settings:
         False, "flag", "Allow listening beyond loopback without a token or client certificates."
     )
 
-    metrics_listen: str | None = setting(None, "address", "HOST:PORT for Prometheus metrics.")
+    metrics_listen: str | None = setting(None, "port", "HOST:PORT for Prometheus metrics.")
     log_format: str = setting("text", "choice", "How logs are written.", choices=("text", "json"))
     log_level: str = setting(
         "info", "choice", "The least level logged.", choices=("debug", "info", "warning", "error")
@@ -88,11 +88,11 @@ class Settings:
     max_record_bytes: int = setting(64 * MIB, "bytes", "One record, image or clip.")
     max_nesting: int = setting(64, "count", "Depth of lists and objects in a record.")
     max_image_pixels: int = setting(64 * 1024**2, "count", "One image's width times its height.")
-    max_audio_seconds: float = setting(600.0, "seconds", "One clip's length.")
+    max_audio_seconds: float = setting(600.0, "period", "One clip's length.")
     max_seq_len: int = setting(4 * 1024**2, "count", "A recipe's seq_len.")
     max_table_bytes: int = setting(32 * GIB, "bytes", "One table.")
     max_batch_size: int = setting(65536, "count", "Rows in one batch.")
-    max_build_seconds: float = setting(3600.0, "seconds", "One build's time.")
+    max_build_seconds: float = setting(3600.0, "period", "One build's time.")
     max_build_memory: int = setting(8 * GIB, "bytes", "One build's resident memory.")
     max_queued_builds: int = setting(256, "count", "Builds that wait for a worker.")
     max_streams: int = setting(32768, "count", "Fetch streams open at once.")

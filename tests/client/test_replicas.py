@@ -157,3 +157,13 @@ def test_uploads_converge_behind_a_proxy_that_deals_out_calls(start_server, reci
         proxy.stop(0).wait()
         for channel in channels:
             channel.close()
+
+
+def test_replicas_without_a_common_ledger_fail_a_dynamic_job(start_server, tmp_path):
+    token_file(tmp_path / "rows.jsonl")
+    recipe, replicas = all_of(tmp_path / "rows.jsonl"), [start_server(), start_server()]
+    for replica in replicas:
+        calibfeed.Client(replica.address).prepare(recipe)
+    dataset = calibfeed.Client(",".join(each.address for each in replicas)).prepare(recipe)
+    with pytest.raises(calibfeed.NotFound, match="replicas need one --ledger"):
+        list(dataset.numpy(layout="dynamic", job="apart"))

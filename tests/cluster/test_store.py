@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import calibfeed
+from calibfeed.connection import Connection
+from calibfeed.transport.routes import route_to
 from calibfeed.v1 import fetch_pb2
 from calibfeed_server.store.outages import QUIET_SECONDS
-from harness.cluster import Relay
+from harness.cluster import Relay, free_ports
 from harness.jobs import (
     all_of,
     frozen_worker,
@@ -141,6 +143,34 @@ def test_gc_holds_the_store_to_a_limit_and_pins_and_removals_reach_all(
     assert {key.split("/")[1] for key, size in keys(store, "tables").items() if size} == {pinned}
     assert keys(store, "uploads") == {}
     assert rows_of(client(start_replica()).dataset(pinned)) == token_file(source, 64, 256, 0)
+
+
+def test_a_hit_puts_a_table_back_that_the_store_has_evicted(start_replica, source, rows):
+    one, other = start_replica(), start_replica()
+    id = client(one).prepare(all_of(source)).id
+    assert client(other).gc(max_bytes=0).dataset_ids == (id,)
+    assert client(one).prepare(all_of(source)).id == id
+    assert rows_of(client(other).dataset(id)) == rows
+    assert len(one.events("build_started") + other.events("build_started")) == 1
+
+
+@pytest.mark.parametrize("lost", ["store", "ledger"])
+def test_a_client_leaves_a_replica_that_alone_has_lost_a_service(
+    start_replica, s3, source, rows, lost
+):
+    (port,) = free_ports(1)
+    cut = (
+        {"env": s3.env_through(port)}
+        if lost == "store"
+        else {"ledger": f"redis://127.0.0.1:{port}"}
+    )
+    sound, cut_off = start_replica(), start_replica(**cut)
+    both = calibfeed.Client(f"{sound.address},{cut_off.address}")
+    route = route_to(Connection.to(f"{sound.address},{cut_off.address}").destination)
+    while not route.choose().target.endswith(cut_off.address):
+        route.avoid(route.choose())
+    assert rows_of(both.prepare(all_of(source)), layout="dynamic", job="moved") == rows
+    assert cut_off.events("refused")
 
 
 def test_damaged_objects_in_the_store_are_replaced(start_replica, store, source, rows):

@@ -74,6 +74,9 @@ def main(dataset_id, folder):
     seen["accelerate"] = read(Accelerator(cpu=True).prepare(own))
     rewrapped = prepare_data_loader(torch.utils.data.DataLoader(own.dataset))
     seen["rewrapped"] = warned(lambda: list(rewrapped))
+    spawning = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    rewrapped = prepare_data_loader(torch.utils.data.DataLoader(own.dataset, **spawning))
+    seen["rewrapped with a worker"] = warned(lambda: list(rewrapped))
     Path(folder, f"{rank}.json").write_text(json.dumps(seen))
     dist.barrier()
     dist.destroy_process_group()

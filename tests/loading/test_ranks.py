@@ -181,7 +181,8 @@ class TestUnderTorchrun:
 
     def test_accelerate_leaves_the_share_alone_or_is_warned_of(self, ranks):
         assert ranks["accelerate"] == ranks["own"]
-        assert all("Accelerate is splitting" in " ".join(own) for own in ranks["rewrapped"])
+        for own in ranks["rewrapped"] + ranks["rewrapped with a worker"]:
+            assert "Accelerate is splitting" in " ".join(own)
 
 
 @pytest.mark.slow
@@ -193,3 +194,10 @@ def test_the_pipeline_example_matches_one_process(server):
     assert len({words[5] for words in losses}) == 4
     for words in losses:
         assert float(words[5]) == pytest.approx(float(words[-1].strip(")")), abs=1e-3)
+
+
+@pytest.mark.parametrize("tail", ["pad", "drop"])
+def test_shares_that_promise_equal_steps_must_start_at_one(even, tail):
+    plans = [LoaderOptions(dp_rank=rank, dp_size=2, tail=tail) for rank in range(2)]
+    views = [view(even.feed, plan, Position(step=plan.dp_rank)) for plan in plans]
+    assert "the first step is 0 on rank 0 and 1 on rank 1" in " ".join(disagreements(views))

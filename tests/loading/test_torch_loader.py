@@ -148,6 +148,16 @@ def test_spawned_workers_give_each_batch_once_and_in_order(even, capfd):
         assert ("does not see set_epoch" in capfd.readouterr().err) == warned
 
 
+@pytest.mark.slow
+def test_a_worker_says_that_a_loaded_state_outlives_its_pass(even, capfd):
+    loader = even.loader(batch_size=5)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    spawning = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    assert numbers(DataLoader(loader.dataset, batch_size=None, **spawning)) == IN_FIVES[1:]
+    assert "each pass starts at the loaded state" in capfd.readouterr().err
+
+
 FORKS = """
 import os, sys, calibfeed
 from torch.utils.data import DataLoader

@@ -19,6 +19,8 @@ def view(feed: Feed, options: LoaderOptions, start: Position) -> View:
     names = (*_PLAN, "job", "task") if options.dynamic else _PLAN
     plan = {name: getattr(options, name) for name in names}
     plan["padding_side"] = options.padding_side or feed.manifest["model"]["padding_side"]
+    if options.tail != "uneven":  # These promise all ranks the same number of steps.
+        plan["the first step"] = start.step
     return {
         "table": f"{feed.id} (digest {feed.digest[:12]})",
         "plan": {**plan, "epoch": start.epoch, "row_offset": start.row_offset},

@@ -41,13 +41,14 @@ class AsyncLoader(BaseLoader):
 
 
 async def _fetch(transfer: Transfer) -> AsyncGenerator[Block, None]:
-    connection = transfer.feed.connection
+    connection, again = transfer.feed.connection, True
     async with connection.async_stub() as stub:
-        call = stub.Fetch(transfer.request(), metadata=connection.metadata)
-        try:
-            while (message := await call.read()) is not grpc.aio.EOF:
-                if block := transfer.receive(message):
-                    yield block
-        finally:
-            call.cancel()
-    transfer.ended()
+        while again:
+            call = stub.Fetch(transfer.request(), metadata=connection.metadata)
+            try:
+                while (message := await call.read()) is not grpc.aio.EOF:
+                    if block := transfer.receive(message):
+                        yield block
+            finally:
+                call.cancel()
+            again = transfer.ended()

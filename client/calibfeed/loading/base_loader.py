@@ -72,6 +72,10 @@ class BaseLoader:
         """A collective call. Raises on every rank if they disagree on the data set or the plan."""
         agreement.verify(agreement.view(self._feed, self._options, self._start))
 
+    @property
+    def _resumes(self) -> bool:
+        return bool(self._start.step or self._start.row_offset)
+
     def _move_to(self, start: Position) -> None:
         self._start = start
         self._tally = Tally(start)

@@ -3,6 +3,7 @@
 import traceback
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -54,13 +55,28 @@ class _Batches(IterableDataset[Batch]):
                 stacklevel=2,
             )
         self._used_in_worker = worker is not None
+        if worker and self._loader._resumes:
+            warnings.warn(
+                "A worker cannot tell the loader that its pass has finished, so each pass starts "
+                "at the loaded state until set_epoch() changes the epoch. Do that after this pass, "
+                "or use the calibfeed loader itself.",
+                stacklevel=2,
+            )
+        self._warn_if_split_again()
+        return iter(self._loader)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker gets a pickle, and cannot see who started it."""
+        self._warn_if_split_again()
+        return self.__dict__
+
+    def _warn_if_split_again(self) -> None:
         if self._options.dp_size > 1 and _called_by_accelerate():
             warnings.warn(
                 "Accelerate is splitting batches that are already this rank's share, so most "
                 "rows are lost. Give `prepare` the calibfeed loader itself, or pass dp_size=1.",
-                stacklevel=2,
+                stacklevel=3,
             )
-        return iter(self._loader)
 
 
 def _called_by_accelerate() -> bool:

@@ -82,11 +82,13 @@ class Transfer:
         self._retrier.succeeded()
         return block
 
-    def ended(self) -> None:
-        """The call has ended without an error."""
+    def ended(self) -> bool:
+        """The call has ended without an error. Returns whether the same replica gets another."""
         if self._options.dynamic:
             self.done = self._step - self._request.position.step < self._request.max_batches
-            return
+            # Replicas with ledgers of their own would each hand out every row. Only the job's
+            # token, shown to a second one, brings that to light.
+            return not (self.done or self._retrier.cross_check())
         rows = self._options.share_rows(self.feed.num_rows - self._request.position.row_offset)
         if self._step < (expected := self._options.batches(rows)):
             raise CalibfeedError(
@@ -94,6 +96,7 @@ class Transfer:
                 "Check that client and server are of one version."
             )
         self.done = True
+        return False
 
     def failed(self, error: grpc.RpcError) -> float | None:
         """Seconds to wait before asking again; None if the table should be restored first."""

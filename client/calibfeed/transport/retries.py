@@ -50,6 +50,7 @@ class Retrier:
         self._route = route_to(destination)
         self._timeout = timeout
         self._failures = 0
+        self._moves = 0
         self._told = False
         self._since = time.monotonic()
 
@@ -59,9 +60,13 @@ class Retrier:
 
     def failed(self, error: grpc.RpcError) -> float:
         """The seconds to sleep before the next attempt. Raises if there is to be none."""
+        # This replica may be the only one that has lost its store or its ledger.
+        if isinstance(verdict(error), Unavailable) and self._moves + 1 < len(self._route.replicas):
+            self._moves += 1
+            self._move_on()
+            return 0.0
         self._raise_if_final(error)
-        if replica := last_replica.get(None):
-            self._route.avoid(replica)
+        self._move_on()
         if self._route.reached and not self._failures:
             # The clock must not have run during a build or a consumer's pause.
             self._since = time.monotonic()
@@ -73,6 +78,18 @@ class Retrier:
         pause = min(_FIRST_PAUSE * 2 ** min(rounds - 1, 10), _LONGEST_PAUSE)
         # Jitter keeps the ranks of a job from returning all at once.
         return 0.0 if untried else min(left, pause * random.SystemRandom().uniform(0.5, 1))
+
+    def cross_check(self) -> bool:
+        """Once a process, sends the next call to another replica. Returns whether it did."""
+        if self._route.cross_checked or len(self._route.replicas) < 2:
+            return False
+        self._route.cross_checked = True
+        self._move_on()
+        return True
+
+    def _move_on(self) -> None:
+        if replica := last_replica.get(None):
+            self._route.avoid(replica)
 
     @property
     def _where(self) -> str:

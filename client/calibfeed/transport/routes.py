@@ -57,7 +57,7 @@ class Route:
     """
 
     def __init__(self, destination: Destination) -> None:
-        self.reached = False
+        self.reached = self.cross_checked = False
         self.replicas: list[Replica] = []
         self._destination = destination
         self._lock = threading.RLock()

@@ -32,10 +32,14 @@ class Preparer:
         """Callers with the same `request` share a thread, however long a download takes."""
         if request not in self._pins:
             loop = asyncio.get_running_loop()
-            pin = loop.run_in_executor(self._pinning, pin_recipe, recipe, self._access)
+            pin = loop.run_in_executor(self._pinning, self._pin, recipe)
             pin.add_done_callback(lambda _: self._forget_pin(request))
             self._pins[request] = pin
         return await asyncio.shield(self._pins[request])
+
+    def _pin(self, recipe: Recipe) -> PinnedRecipe:
+        self._shop.cache.lay_out()
+        return pin_recipe(recipe, self._access)
 
     def _forget_pin(self, request: bytes) -> None:
         pin = self._pins.pop(request)

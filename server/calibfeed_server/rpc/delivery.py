@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import asdict, replace
@@ -16,6 +17,7 @@ from calibfeed_server import logs, metrics, valkey_link
 from calibfeed_server.rpc.auth import admin_only
 from calibfeed_server.serving import shares
 from calibfeed_server.serving.gathering import check_extra_tensor, gather
+from calibfeed_server.serving.holds import Holds
 from calibfeed_server.serving.ledger import Ask, Grant, Job, Ledger, Terms
 from calibfeed_server.serving.orders import Orders
 from calibfeed_server.serving.shares import Indexes, Share
@@ -37,6 +39,7 @@ class DeliveryRpcs:
         self._settings = settings
         self._cache = cache
         self._orders = Orders()
+        self._holds = Holds(cache, settings)
         self._ledger = _open_ledger(settings, cache)
         self._streams = 0
 
@@ -52,11 +55,12 @@ class DeliveryRpcs:
                 share, opening = await self._choose(request, opened, plan, position)
                 vocab_size = opened.manifest["model"]["vocab_size"]
                 extras = set(request.extra_tensors)
-                for block in gather(opened.table, share, plan.batch_size, extras, vocab_size):
-                    for message in encode_block(block):
-                        metrics.SENT_BYTES.inc(len(message))
-                        yield opening + message  # Joined, they parse as one message.
-                        opening = b""
+                blocks = gather(opened.table, share, plan.batch_size, extras, vocab_size)
+                messages = itertools.chain.from_iterable(map(encode_block, blocks))
+                for message in opened.table.guarded(messages):
+                    metrics.SENT_BYTES.inc(len(message))
+                    yield opening + message  # Joined, they parse as one message.
+                    opening = b""
                 if opening:
                     yield opening
 
@@ -93,6 +97,7 @@ class DeliveryRpcs:
         self, request: job_pb2.DeleteJobRequest, context: Any
     ) -> job_pb2.DeleteJobResponse:
         await self._ledger.remove(label("The job's name", request.name))
+        self._holds.release_job(request.name)
         logs.event("job_removed", job=request.name, caller=context.peer())
         return job_pb2.DeleteJobResponse()
 
@@ -176,6 +181,11 @@ class DeliveryRpcs:
         )
         grant = await self._ledger.claim(ask)
         metrics.CLAIMS.inc(grant.new)
+        group = (ask.task, ask.epoch, ask.dp_rank)
+        if len(grant.batches) == ask.count:
+            self._holds.keep(ask.job, group, terms.dataset_id)
+        else:
+            self._holds.release(ask.job, group)
         return grant
 
 

@@ -46,7 +46,7 @@ class LookingRpcs:
                     for row in decode_rows(opened.table, rows, self._decoders.of(opened)):
                         yield from _encode_row(row)
 
-                async for message in self._off_the_loop(messages()):
+                async for message in self._off_the_loop(opened.table.guarded(messages())):
                     yield message
 
     async def Export(self, request: pb.ExportRequest, context: Any) -> AsyncIterator[bytes]:
@@ -63,7 +63,7 @@ class LookingRpcs:
                             part = data[start : start + MESSAGE_BYTES]
                             yield pb.ExportResponse(name=name, data=part).SerializeToString()
 
-                async for message in self._off_the_loop(messages()):
+                async for message in self._off_the_loop(opened.table.guarded(messages())):
                     yield message
 
     @contextlib.contextmanager

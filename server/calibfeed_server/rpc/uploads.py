@@ -42,6 +42,7 @@ class UploadRpcs:
     async def _receive(
         self, first: pb.UploadRequest, rest: AsyncIterator[pb.UploadRequest]
     ) -> None:
+        await asyncio.to_thread(self._cache.lay_out)
         with self._cache.uploads.receive() as incoming:
             piece: pb.UploadRequest | None = first
             while piece is not None:

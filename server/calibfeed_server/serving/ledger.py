@@ -100,8 +100,9 @@ def lost(ask: Ask) -> NotFound:
     return NotFound(
         f"The ledger does not hold the claims of job {ask.job!r} that dp_rank {ask.dp_rank} "
         f"relies on at step {ask.step}. The job has expired (--job-idle-seconds) or was removed, "
-        "or the ledger was lost, was set back or is another server's. Going on could repeat or "
-        "miss rows: restart every rank, under a new job name and without a saved state."
+        "or the ledger was lost, was set back or is another server's (replicas need one --ledger). "
+        "Going on could repeat or miss rows: restart every rank, under a new job name and "
+        "without a saved state."
     )
 
 

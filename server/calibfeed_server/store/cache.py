@@ -40,9 +40,10 @@ class Cache:
         self._settings = settings
         self._readers = Readers(self.tables)
         self._used = 0  # As last counted, plus this server's uploads since.
-        self._lay_out()
+        self.lay_out()
 
-    def _lay_out(self) -> None:
+    def lay_out(self) -> None:
+        """Also before writing, since people clear cache folders while servers run."""
         marker = self.root / manifests.MARKER_FILE
         if marker.exists():
             manifests.check_marker(marker.read_bytes(), f"The cache folder {self.root}")
@@ -70,6 +71,10 @@ class Cache:
                     f", not {digest:.64}: it was built again and differs. Prepare it again."
                 )
             yield opened
+
+    def holding(self, id: str) -> contextlib.AbstractContextManager[object]:
+        """Keeps a table from eviction without opening it."""
+        return self._readers.using(id)
 
     async def find(self, id: str) -> Entry | None:
         """A table that is there and intact. This counts as a use."""
@@ -141,6 +146,7 @@ class Cache:
         """Remove the leftovers of dead processes, then evict down to `limit`."""
 
         def work() -> Collected:
+            self.lay_out()
             self.scratch.sweep()
             for path in self.locks.glob("*.lease"):
                 with locks.attempt(path):

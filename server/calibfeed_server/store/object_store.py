@@ -92,6 +92,9 @@ class ObjectStore:
                 tables[match[1]][match[2]] = stored
         return {id: Listed(id, objects) for id, objects in tables.items()}
 
+    def has(self, id: str) -> bool:
+        return bool(self.bucket.head(f"tables/{id}/{MANIFEST_FILE}"))
+
     def entry(self, listed: Listed) -> Entry | None:
         """None for a table that is gone, damaged or of a newer format."""
         try:

@@ -53,7 +53,7 @@ class Readers:
 
     @contextlib.asynccontextmanager
     async def reading(self, id: str) -> AsyncIterator[Opened]:
-        with self._using(id) as use:
+        with self.using(id) as use:
             async with use.opening:
                 opened = self._opened.pop(id, None)
                 if opened is None or not _are_current(opened.signatures):
@@ -72,7 +72,7 @@ class Readers:
                 self._opened.pop(id, None)
 
     @contextlib.contextmanager
-    def _using(self, id: str) -> Iterator[_Use]:
+    def using(self, id: str) -> Iterator[_Use]:
         """One file lock a table, however many streams read it."""
         if id not in self._uses:
             lock = contextlib.ExitStack()

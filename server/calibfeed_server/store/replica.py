@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from calibfeed.errors import NotFound
+from calibfeed.errors import CalibfeedError, NotFound
 from calibfeed_server import logs
 from calibfeed_server.settings import Settings
 from calibfeed_server.store.cache import Cache
@@ -26,6 +26,8 @@ T = TypeVar("T")
 # Unless `gc` is called, what was just stored stays: its build or its first readers are to come.
 _SPARED_SECONDS = 600.0
 _STORE_THREADS = 32
+# How long a cache hit waits for its table to be back in the store, which may be hanging.
+_SHARING_SECONDS = 2.0
 
 
 @dataclass
@@ -47,6 +49,7 @@ class ReplicaCache(Cache):
         self.memo = ReplicaMemo(self.memo.root, self.scratch, self._store)
         self.uploads = ReplicaUploads(self.uploads.root, self.scratch, settings, self._store)
         self._copying: weakref.WeakValueDictionary[str, _Copying] = weakref.WeakValueDictionary()
+        self._sharing_again: dict[str, asyncio.Task[None]] = {}
         # Apart from the threads that open tables, which a store that hangs must not use up.
         self._threads = ThreadPoolExecutor(_STORE_THREADS, thread_name_prefix="store")
 
@@ -74,6 +77,7 @@ class ReplicaCache(Cache):
         self, id: str, copying: _Copying, stack: contextlib.AsyncExitStack
     ) -> None:
         copying.looks += 1
+        self.lay_out()
         with self.scratch.folder() as scratch:
             try:
                 await self.in_thread(self._store.get, id, scratch / "table")
@@ -83,6 +87,21 @@ class ReplicaCache(Cache):
             await stack.enter_async_context(self._installed(scratch / "table", id))
         logs.event("copied_from_store", dataset=id)
         await self.collect()
+
+    async def find(self, id: str) -> Entry | None:
+        """The store may have evicted a table that is still here, and other replicas need it."""
+        entry = await super().find(id)
+        if entry and id not in self._sharing_again:
+            task = self._sharing_again[id] = asyncio.create_task(self._share_again(id))
+            task.add_done_callback(lambda _: self._sharing_again.pop(id))
+            await asyncio.wait([task], timeout=_SHARING_SECONDS)
+        return entry
+
+    async def _share_again(self, id: str) -> None:
+        with contextlib.suppress(CalibfeedError, OSError):
+            if not await self.in_thread(self._store.has, id):
+                async with self._readers.reading(id) as opened:
+                    await self._share(opened.folder, opened.manifest)
 
     async def _share(self, sealed: Path, manifest: Manifest) -> None:
         await self.in_thread(self._store.put, sealed, manifest)

@@ -1,18 +1,23 @@
 """The Arrow file of a dataset: written a few megabytes at a time, read through one memory map."""
 
 import mmap
-from collections.abc import Sequence
+import os
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from calibfeed.errors import NotFound
 from calibfeed.wire.packed import PACKED
 from calibfeed_server.settings import MIB, Settings
+
+T = TypeVar("T")
 
 TABLE_FILE = "table.arrow"
 
@@ -134,8 +139,10 @@ class Table:
     """A read-only table. It stays whole while it is referenced, even if its file is removed."""
 
     def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            self._buffer = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._opened_as = self._state()
+        self._buffer = pa.py_buffer(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ))
         self.arrow = pa.ipc.open_file(self._buffer).read_all()
         self.num_rows: int = self.arrow.num_rows
         self.input_ids = self._ragged("input_ids")
@@ -152,6 +159,26 @@ class Table:
             [np.frombuffer(c.buffers()[1], np.int32, len(c)) for c in self.arrow["source"].chunks],
             np.int32,
         )
+
+    def guarded(self, messages: Iterator[T]) -> Iterator[T]:
+        """For messages made from this table, whose map would show any later write to its file.
+
+        The check after each keeps wrong bytes in. The one before keeps a cut file from being read,
+        which would end the process.
+        """
+        self._check_unchanged()
+        for message in messages:
+            self._check_unchanged()
+            yield message
+            self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        if self._state() != self._opened_as:
+            raise NotFound("The table's file was written to while it was read. Prepare it again.")
+
+    def _state(self) -> tuple[int, int]:
+        stat = os.fstat(self._descriptor)
+        return stat.st_size, stat.st_mtime_ns
 
     def _ragged(self, name: str) -> Ragged:
         dtype = np.dtype(_LISTS[name])

@@ -67,7 +67,8 @@ class Tables:
         return self.root / id
 
     def ids(self) -> list[str]:
-        return [name for name in os.listdir(self.root) if re.fullmatch("[0-9a-f]{32}", name)]
+        names = os.listdir(self.root) if self.root.exists() else []
+        return [name for name in names if re.fullmatch("[0-9a-f]{32}", name)]
 
     def resolve(self, prefix: str) -> str:
         return prefix if is_whole_id(prefix) else resolve_prefix(prefix, self.ids())

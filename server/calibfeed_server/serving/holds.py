@@ -1,0 +1,36 @@
+"""A dynamic pass is many short calls. Between them, its table is held as a stream would hold it."""
+
+import asyncio
+import contextlib
+from collections.abc import Hashable
+
+from calibfeed_server.settings import Settings
+from calibfeed_server.store.cache import Cache
+
+# Nothing says that a group has died, so a pause this long gives its table up.
+_PAUSE_SECONDS = 600.0
+
+
+class Holds:
+    """Belongs to the event loop."""
+
+    def __init__(self, cache: Cache, settings: Settings) -> None:
+        self._cache = cache
+        self._seconds = min(_PAUSE_SECONDS, settings.job_idle_seconds)
+        self._held: dict[tuple[str, Hashable], contextlib.ExitStack] = {}
+
+    def keep(self, job: str, group: Hashable, id: str) -> None:
+        """Call it while the table is being read."""
+        self.release(job, group)
+        hold = self._held[job, group] = contextlib.ExitStack()
+        hold.enter_context(self._cache.holding(id))
+        loop = asyncio.get_running_loop()
+        hold.callback(loop.call_later(self._seconds, self.release, job, group).cancel)
+
+    def release(self, job: str, group: Hashable) -> None:
+        if hold := self._held.pop((job, group), None):
+            hold.close()
+
+    def release_job(self, job: str) -> None:
+        for key in [key for key in self._held if key[0] == job]:
+            self.release(*key)
