@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import IO
 
 _ENDINGS = {
-    "image": ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif"),
+    "image": ("png", "jpg", "jpeg", "jfif", "webp", "gif", "bmp", "tif", "tiff", "avif"),
     "audio": ("wav", "flac", "mp3", "ogg", "opus", "aif", "aiff"),
 }
 _KINDS = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings}
-_MENTION = re.compile(rb"\.(?i:%b)\b" % "|".join(_KINDS).encode())
+_MENTION = re.compile(rb"\.(?i:%b)" % "|".join(sorted(_KINDS, key=len, reverse=True)).encode())
 _NEVER_IN_A_NAME = re.compile(r'["\x00-\x1f]')
 _MAY_PRECEDE_A_NAME = re.compile(r"[,;|'\[ ]")
 
@@ -54,20 +54,36 @@ def media_beside(
         if _is_parquet(path):  # Its footer shows only each row group's first and last path.
             for shown in set(map(posixpath.dirname, named)):
                 yield from _all_media(root, shown, deep=False)
+            yield from _media_between(root, named)
         else:
             yield from named
+
+
+def _media_between(root: Path, named: set[str]) -> Iterator[str]:
+    if len(set(map(posixpath.dirname, named))) > 1:
+        low, high = min(named), max(named)
+        common = posixpath.commonpath([low, high])
+        yield from (name for name in _all_media(root, common) if low < name < high)
 
 
 def mentioned_names(path: Path) -> list[str]:
     """What may be names of media in a data file. The client cannot parse every format."""
     names: set[str] = set()
     with _opened(path) as file, contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile):
+        encoding = json.detect_encoding(_magic(path))
+        wide = encoding[:6] in ("utf-16", "utf-32")
         data = b""
         while chunk := file.read(_CHUNK_BYTES):
-            data = data[-_LONGEST_NAME:] + chunk
+            if wide:
+                chunk = chunk.decode(encoding, "ignore").encode()
+            data, previous = data[-_LONGEST_NAME:] + chunk, 0
             for match in _MENTION.finditer(data):
                 before = data[max(0, match.end() - _LONGEST_NAME) : match.end()]
-                names.update(_guesses(before.decode(errors="replace")))
+                # Arrow puts nothing between one string and the next.
+                for text in {before, before[previous - match.end() :]}:
+                    for guess in ("utf-8",) if text.isascii() else ("utf-8", "cp1252"):
+                        names.update(_guesses(text.decode(guess, "replace")))
+                previous = match.end()
     return sorted(names)
 
 

@@ -160,3 +160,8 @@ class TestTheResolvedRecipe:
         (server.cache_dir / "uploads" / digest).unlink()
         with pytest.raises(NotFound, match=r"a\.jsonl.*neither on this machine nor on the server"):
             client.prepare(Recipe.load(tmp_path / "kept.json"))
+
+
+def test_all_rows_may_be_asked_for_as_on_the_command_line(tmp_path):
+    (tmp_path / "r.yml").write_text("source: c4\ntokenizer: org/model\nnum_samples: all\n")
+    assert Recipe.load(tmp_path / "r.yml").num_samples is None

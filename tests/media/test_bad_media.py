@@ -49,6 +49,23 @@ def test_a_missing_or_damaged_file(server, qwen, tmp_path, name, data, message):
     assert_second_is_bad(Client(server.address), source, WHISPER if audio else qwen[0], message)
 
 
+@pytest.mark.parametrize("name", ["b", "b.heic", "https://pictures.invalid/b.png"])
+def test_a_metadata_row_without_its_file_is_not_taken_for_text(prepare, qwen, tmp_path, name):
+    (tmp_path / "a.png").write_bytes(PNG)
+    (tmp_path / "metadata.csv").write_text(f"file_name,text\na,a cat\n{name},a dog\n")
+    with pytest.raises(InvalidRequest, match=r"metadata\.csv line 3: the file"):
+        prepare(tmp_path, qwen[0])
+
+
+def test_numbers_of_an_unknown_range_are_not_clipped(prepare, qwen):
+    loud = {"array": (tone(440) * 32767).astype("i2"), "sampling_rate": 16_000}
+    with pytest.raises(InvalidRequest, match="Divide 16-bit ones"):
+        prepare([{"audio": loud, "text": "A."}], WHISPER)
+    for mode in "IF":
+        with pytest.raises(InvalidRequest, match="32-bit pixels"):
+            prepare([{"image": picture(0).convert(mode), "text": "A."}], qwen[0])
+
+
 def test_placeholders_and_images_must_match(prepare, qwen):
     messages = [{"role": "user", "content": "<image> and <image>"}]
     with pytest.raises(InvalidRequest, match=r"2 <image> placeholders.*hold 1"):

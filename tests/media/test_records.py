@@ -5,10 +5,12 @@ import json
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pytest
 import soundfile
 import soxr
 from PIL import Image
+from pyarrow import feather
 
 from calibfeed import Client, InvalidRequest, Recipe, Source
 from harness import media
@@ -61,6 +63,8 @@ def only_batch(dataset):
         ({"image": "pictures/a.png", "question": "What is it?", "answer": "Noise."}, ASKED),
         ({"image": "pictures/a.png", "caption": "Noise."}, CAPTIONED),
         ({"image": "pictures/a.png", "caption": ["Noise.", "Another."]}, CAPTIONED),
+        ({"img": "pictures/a.png", "caption": "Noise."}, CAPTIONED),
+        ({"scan_1": data_url(PNG), "messages": MARKED}, ASKED),
     ],
 )
 def test_each_spelling_in_a_file(prepare, qwen, tmp_path, record, expected):
@@ -71,10 +75,29 @@ def test_each_spelling_in_a_file(prepare, qwen, tmp_path, record, expected):
 
 
 @pytest.mark.parametrize("image", [PNG, {"bytes": PNG, "path": "lost.png"}])
-def test_bytes_in_parquet(prepare, qwen, tmp_path, image):
-    (tmp_path / "rows.parquet").write_bytes(parquet_bytes([{"image": image, "text": "Noise."}]))
+@pytest.mark.parametrize("column", ["image", "img"])
+def test_bytes_in_parquet(prepare, qwen, tmp_path, image, column):
+    (tmp_path / "rows.parquet").write_bytes(parquet_bytes([{column: image, "text": "Noise."}]))
     dataset = prepare(tmp_path / "rows.parquet", qwen[0])
     assert_same(only_batch(dataset), own_batch(qwen[1], [CAPTIONED]))
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "utf-16.csv", "cp1252.csv"])
+def test_paths_are_found_in_each_format(prepare, qwen, tmp_path, name):
+    paths = ["a/1.png", "b/é.png", "c/1.png"]
+    for path in paths:
+        (tmp_path / path).parent.mkdir()
+        (tmp_path / path).write_bytes(PNG)
+    rows, source = [{"image": path, "text": "Noise."} for path in paths], tmp_path / name
+    if source.suffix == ".csv":
+        lines = ["image,text", *(f"{path},Noise." for path in paths)]
+        source.write_text("\n".join(lines), source.stem)
+    elif source.suffix == ".arrow":
+        feather.write_feather(pa.Table.from_pylist(rows), source, "uncompressed")
+    else:
+        source.write_bytes(parquet_bytes(rows))
+    [batch] = prepare(source, qwen[0]).numpy(batch_size=3)
+    assert_same(batch, own_batch(qwen[1], [CAPTIONED] * 3))
 
 
 def test_values_of_datasets(prepare, qwen, tmp_path):
@@ -94,6 +117,7 @@ def test_values_of_datasets(prepare, qwen, tmp_path):
     [
         ("metadata.csv", "file_name,text\ntrain/a.png,Noise.\n"),
         ("metadata.csv", "\ufeffFile_Name ;Text\r\n\r\ntrain/a.png;Noise.\r\n"),
+        ("metadata.csv", "File Name,Text\ntrain/a.png,Noise.\n"),
         ("metadata.jsonl", '{"file_name": "train/a.png", "caption": "Noise."}\n'),
     ],
 )

@@ -117,6 +117,13 @@ def test_reasoning_reaches_the_template(tokenizer, answer):
     assert "<think>\nhmm\n</think>\n\npong" in byte_reference().decode(row)
 
 
+def test_a_turn_that_a_template_passes_over_is_reported():
+    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    chat = [*turns("a"), {"role": "system", "content": "Be brief."}]
+    report = build([chat, turns("a")], SMOL, chat_template=template).report
+    assert report["sources"][0]["left_out_by_template"] == {"content": 1}
+
+
 def test_what_a_template_does_not_print_is_reported():
     thought = {"role": "assistant", "content": "pong", "reasoning_content": "hmm"}
     records = [{"messages": around(call({})), "tools": TOOLS}, [*turns("a"), thought], turns("a")]

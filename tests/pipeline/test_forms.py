@@ -22,6 +22,8 @@ def text_of(record, **source):
         {"content": " a b\n", "title": "no"},
         {"review": " a b\n", "id": "r1", "stars": 4},
         {"text": b" a b\n"},
+        {"text": " a b\n", "messages": [], "input_ids": ""},
+        {"text": "", "content": " a b\n"},
         {"text": " a b\n", "messages": None, "question": "no", "answer": "no"},
     ],
 )
@@ -54,12 +56,39 @@ def test_a_prompt_and_answer_are_a_chat_with_a_template_and_joined_without(form,
         {"title": "a", "paragraphs": [{"context": "b"}]},
         {"prompt": "a", "canonical_solution": "b"},
         {"content": "a", "article": "b"},
+        {"code": "US", "description": "A country."},
     ],
 )
 def test_no_clear_text_column_lists_the_columns_and_shows_how_to_pass_text(record):
     one, other = record
     with pytest.raises(InvalidRequest, match=f"line 1.*'{one}', '{other}'.*text='{other}'"):
         build([record], GPT2)
+
+
+@pytest.mark.parametrize(
+    ("record", "advice"),
+    [
+        ({"task": "a/1", "program": "def f(): pass", "entry": "f"}, "text='program'"),
+        ({"chosen": turns("a", "b"), "rejected": turns("a", "c")}, "messages='chosen'"),
+        ({"title": "a", "paragraphs": [{"context": "b"}]}, "field="),
+        ({"0": "a", "1": "b"}, "orient='records'"),
+    ],
+)
+def test_the_advice_suits_the_record(record, advice):
+    with pytest.raises(InvalidRequest, match=advice):
+        build([record], GPT2)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "", "question": "Q", "answer": "A"},
+        {"prompt": "Q", "completion": turns("Q", "A")[1:]},
+        {"prompt": turns("Q"), "completion": "A"},
+    ],
+)
+def test_an_exchange_beside_a_blank_or_partly_in_turns(record):
+    assert build([record], SMOL).rows == build([turns("Q", "A")], SMOL).rows
 
 
 def test_a_record_that_lacks_the_text_column_does_not_pass_off_another():

@@ -154,6 +154,7 @@ def test_json_holds_strings_lists_or_a_single_record(bench):
         ("a.json", '{"text": "a", "tags": ["x"]}', [{"text": "a", "tags": ["x"]}]),
         ("a.json", json.dumps({"messages": chat}), [{"messages": chat}]),
         ("a.jsonl", json.dumps(chat), [chat]),
+        ("a.json", json.dumps(chat), [chat]),
         ("a.jsonl", "[1, 2]\n[3]", [[1, 2], [3]]),
         ("a.jsonl", '"\\ud800"', ["\ud800"]),
     ]:

@@ -1,6 +1,8 @@
 """Files as people, editors and spreadsheets save them."""
 
 import codecs
+import json
+import re
 
 import pytest
 
@@ -100,6 +102,41 @@ def test_quotes_in_a_table_written_without_quoting_stay(bench):
     files = {"a.tsv": 'text\tn\n"Hello" she said\t1\n"Never closed\t2\n5" nail\t3\n'}
     expected = ['"Hello" she said', '"Never closed', '5" nail']
     assert [row["text"] for row in bench.both_ways(files)] == expected
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Hello there she said', "second row", 'he is 5 ft 10"', "fourth"],
+        ['"Hello there."', 'A 5" nail'],
+    ],
+)
+def test_no_rows_merge_in_a_table_without_quoting(bench, texts):
+    files = {"a.tsv": "text\tn\n" + "".join(f"{text}\t1\n" for text in texts)}
+    assert [row["text"] for row in bench.both_ways(files)] == texts
+
+
+@pytest.mark.parametrize(("name", "tail"), [("a.tsv", "\tx"), ("a.csv", "")])
+def test_real_sentences_written_without_quoting_stay_as_typed(bench, data_dir, name, tail):
+    records = (data_dir / "prose" / "c4_sample.jsonl").read_bytes().splitlines()
+    lines = [line for record in records for line in json.loads(record)["text"].split("\n")]
+    texts = [part for line in lines for part in line.split(". ") if re.search(r"\w", part)]
+    texts = [text for text in texts if "\t" not in text and "\r" not in text]
+    files = {name: "".join(f"{text}{tail}\n" for text in ["text", *texts])}
+    assert [row["text"] for row in bench.values(files)] == texts
+
+
+def test_a_label_that_is_a_known_name_does_not_make_its_row_the_header(bench):
+    files = {"a.csv": "utterance,kind\nhello there,\nhi,\nprint it,code\nfoo bar,chat\nx y,chat\n"}
+    assert [row["utterance"] for row in bench.values(files)][::4] == ["hello there", "x y"]
+    files = {"a.csv": "text,How do I reset my password?\nvoice,I like it a lot.\n"}
+    with pytest.raises(InvalidRequest, match="no header"):
+        bench.records(files)
+    assert len(bench.values(files, text="text")) == 1
+
+
+def test_a_mark_in_joined_text_files_is_not_text(bench):
+    assert bench.both_ways({"a.txt": "\ufeffa\n\ufeffb\n"}) == ["a", "b"]
 
 
 def test_a_broken_row_is_one_bad_record_and_swallows_no_others(bench):

@@ -34,7 +34,7 @@ _HELP = {
     "split": "A split string, such as train[:512].",
     "config": "A Hub data set's configuration.",
     "revision": "A Hub branch, tag or commit.",
-    "text": "The text column, or a pattern of {column} fields.",
+    "text": "The text column, or a pattern of {column} fields; \\n is a line break.",
     "messages": "The chat column.",
     "as_chat": "Wrap plain text as a user turn.",
     "system_prompt": "A system turn for chats that have none.",
@@ -67,10 +67,15 @@ def _template(text: str) -> str:
         raise ValueError(f"{text[1:]} cannot be read: {error.strerror}.") from None
 
 
+def _unescaped(text: str) -> str:
+    return text.replace("\\t", "\t").replace("\\n", "\n")
+
+
 _PARSERS: dict[str, tuple[Any, str]] = {
     "num_samples": (parsed_by(_rows), "N"),
     "chat_template": (parsed_by(_template), "TEXT"),
-    "delimiter": (lambda text: text.replace("\\t", "\t"), "CHARACTER"),
+    "text": (_unescaped, "TEXT"),
+    "delimiter": (_unescaped, "CHARACTER"),
     "column_names": (lambda text: [name.strip() for name in text.split(",")], "NAMES"),
     "int": (int, "N"),
     "float": (float, "NUMBER"),

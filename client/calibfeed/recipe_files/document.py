@@ -29,6 +29,8 @@ def from_document(document: Any, folder: str) -> Recipe:
     given = document.get("sources", document.get("source"))
     sources = [_source(one, folder) for one in (given if isinstance(given, list) else [given])]
     options = {name: document[name] for name in option_names(Recipe) if name in document}
+    if options.get("num_samples") == "all":  # As on the command line.
+        options["num_samples"] = None
     options["tokenizer"] = _beside(folder, "tokenizer", document["tokenizer"])
     if document.get("recorded") is None:
         return Recipe(sources, **options)

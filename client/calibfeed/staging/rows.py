@@ -99,9 +99,12 @@ def _media_bytes(path: Path) -> bytes | None:
 
 def _image_bytes(image: Any) -> bytes:
     """A PIL image as it is in memory, which may no longer be as in its file."""
+    file = io.BytesIO()
+    if image.mode in ("I", "F"):  # Converting would clip them. The server says what to do.
+        image.save(file, "TIFF")
+        return file.getvalue()
     if image.mode not in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA"):
         image = image.convert("RGB")
-    file = io.BytesIO()
     image.save(file, "PNG", compress_level=1, exif=image.getexif())
     return file.getvalue()
 

@@ -27,5 +27,14 @@ def restore(tokenizer: Any, folder: Path) -> None:
         raise ValueError("it was saved by a newer calibfeed, so upgrade the server")
     tokenizer.split_special_tokens = bool(note["split_special_tokens"])
     backend, saved = getattr(tokenizer, "backend_tokenizer", None), folder / "tokenizer.json"
-    if backend is not None and saved.exists():
+    # Reading it again can move a score's last digit, and with that the dataset id.
+    if (
+        backend is not None
+        and saved.exists()
+        and _rules(backend.to_str()) != _rules(saved.read_bytes())
+    ):
         tokenizer._tokenizer = type(backend).from_file(str(saved))  # It has no public setter.
+
+
+def _rules(definition: str | bytes) -> Any:
+    return json.loads(definition) | {"truncation": None, "padding": None}

@@ -77,13 +77,13 @@ class FormReader:
         return form, content, columns.left_out()
 
     def read_with_media(
-        self, value: Any, find_file: FindFile, markers: Mapping[str, str]
+        self, value: Any, find_file: FindFile, markers: Mapping[str, str], *, in_metadata: bool
     ) -> tuple[str, Content, tuple[str, ...], tuple[Attachment, ...]]:
         """As `read`, for a processor, and also the media. Text that has some is its caption."""
         if _is_nothing(value):
             return "text", "", (), ()
         columns = Columns(self._as_object(value))
-        attachments = Attachments(columns, find_file, markers)
+        attachments = Attachments(columns, find_file, markers, in_metadata=in_metadata)
         media = attachments.listed
         found = self._named(columns) or (self._beside_media(columns) if media else None)
         form, content = found or self._recognised(columns) or self._guessed(columns)
@@ -151,20 +151,31 @@ class FormReader:
 
     def _by_known_name(self, columns: Columns) -> tuple[str, Content] | None:
         text = columns.first(["text"])
-        if text is None or not self._text_first:
-            if columns.first(["input_ids"]) is not None:
-                return "tokens", read_tokens(columns, self._vocab_size, masked=self._masked)
-            if (key := columns.first(_CHATS)) is not None and _may_be_chat(columns.record[key]):
-                return _chat(columns.take(key), columns)
-        if text is not None:
+        if text is not None and self._text_first:
             return _text(columns, text)
+        # A CSV has no null, so a blank cell must not win over a column with words either.
+        if (found := self._by_filled_name(columns)) is not None:
+            return found
+        # A blank where the words belong is an empty record, whatever else the record holds.
+        known = [columns.record[key] for key in map(columns.find, _KNOWN) if key is not None]
+        return ("text", "") if known and all(map(_is_nothing, known)) else None
+
+    def _by_filled_name(self, columns: Columns) -> tuple[str, Content] | None:
+        if _holding(columns, ("input_ids",)) is not None:
+            return "tokens", read_tokens(columns, self._vocab_size, masked=self._masked)
+        for name in _CHATS:
+            if (key := _holding(columns, (name,))) is not None and _may_be_chat(
+                columns.record[key]
+            ):
+                return _chat(columns.take(key), columns)
+        if (key := _holding(columns, ("text",))) is not None:
+            return _text(columns, key)
         if exchange := _exchange(columns):
             return exchange
-        # A null where the words belong is an empty record, whatever else the record holds.
-        if any(columns.find(name) is not None for name in _KNOWN) and not columns.first(_KNOWN):
-            return "text", ""
-        others = [key for name in _OTHER_TEXTS if (key := columns.first([name])) is not None]
-        return _text(columns, others[0]) if len(others) == 1 else None
+        others = [key for name in _OTHER_TEXTS if (key := _holding(columns, (name,))) is not None]
+        if len(others) != 1 or (not self._has_known_names and _is_label(columns, others[0])):
+            return None
+        return _text(columns, others[0])
 
     def _guessed(self, columns: Columns) -> tuple[str, Content]:
         """The only column that could hold words, unless other records have shown a better one."""
@@ -175,13 +186,34 @@ class FormReader:
             value = columns.record[candidates[0]]
             if isinstance(value, str) or _is_message_list(value):
                 return _text(columns, candidates[0])
-        names = [str(key)[:40] for key in candidates[:2] or list(columns.record)[:2]]
-        pattern = "\n".join(f"{{{name}}}" for name in names)
         raise BadRecord(
-            f"no column is clearly the text; the columns are {columns.listed()}. Name one, as in "
-            f"Source(..., text={names[-1]!r}), join several, as in text={pattern!r}, or name a "
-            "chat with messages="
+            f"no column is clearly the text; the columns are {columns.listed()}. "
+            + _ways_out(cells, candidates or list(cells))
         )
+
+
+def _ways_out(cells: Mapping[Any, Any], candidates: list[Any]) -> str:
+    if all(str(key).isdecimal() for key in cells):
+        return "If pandas wrote this, write it again with orient='records'"
+    if chats := [key for key in candidates if _is_message_list(cells[key])]:
+        return f"Name the chat, as in Source(..., messages={str(chats[0])[:40]!r})"
+    longest = sorted(candidates, key=lambda key: len(str(cells[key])))[-2:]
+    pattern = "\n".join(f"{{{key!s:.40}}}" for key in candidates if key in longest)
+    name = str(longest[-1])[:40]
+    nested = " If a JSON file's records lie deeper, lead there with field=." * isinstance(
+        cells[longest[-1]], (list, Mapping)
+    )
+    return (
+        f"Name one, as in Source(..., text={name!r}), or join several, as in text={pattern!r}."
+        f"{nested}"
+    ).removesuffix(".")
+
+
+def _is_label(columns: Columns, key: Any) -> bool:
+    """Whether a 'code' is one such as "US", beside words."""
+    if fold(key) != "code" or not re.fullmatch(r"[\w.-]{1,16}", str(columns.record[key])):
+        return False
+    return any(" " in str(columns.record[other]) for other in _wordy(columns))
 
 
 def is_blank(value: Any) -> bool:
@@ -222,8 +254,8 @@ def _may_be_chat(value: Any) -> bool:
 
 
 def _holding(columns: Columns, names: tuple[str, ...]) -> Any:
-    keys = columns.among(names)
-    return next((key for key in keys if columns.record[key] not in (None, [], "")), None)
+    keys = (key for name in names if (key := columns.find(name)) is not None)
+    return next((key for key in keys if not _is_nothing(columns.record[key])), None)
 
 
 def _refuse_parts(chat: Chat) -> None:
@@ -249,6 +281,13 @@ def _with_context(messages: list[dict[str, Any]], columns: Columns) -> Chat:
     return Chat(messages, read_tools(columns.take(columns.first(("tools", "functions")))))
 
 
+def _turns(columns: Columns, key: Any, role: str) -> list[dict[str, Any]]:
+    value = columns.take(key)
+    if isinstance(value, str) and not _may_be_chat(value):
+        return [{"role": role, "content": value}]
+    return read_messages(value)
+
+
 def _exchange(columns: Columns) -> tuple[str, Content] | None:
     for form, prompt, extras, answers in _EXCHANGES:
         asked = columns.find(prompt)
@@ -256,8 +295,8 @@ def _exchange(columns: Columns) -> tuple[str, Content] | None:
         if asked is None or not named or columns.first((prompt, *answers)) is None:
             continue
         answered = columns.first(answers) or named[0]
-        if _is_message_list(columns.record[asked]):
-            turns = read_messages(columns.take(asked)) + read_messages(columns.take(answered))
+        if _is_message_list(columns.record[asked]) or _is_message_list(columns.record[answered]):
+            turns = _turns(columns, asked, "user") + _turns(columns, answered, "assistant")
             return form, _with_context(turns, columns)
         parts = [as_text(columns.take(key), key) for key in (asked, columns.first(extras))]
         turns = [

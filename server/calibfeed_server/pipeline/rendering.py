@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from calibfeed.errors import InvalidRequest
+from calibfeed.media_files import is_metadata
 from calibfeed.recipe import Recipe, Source
 from calibfeed_server.pipeline import auto_round
 from calibfeed_server.pipeline.chats import says_nothing
@@ -67,8 +68,12 @@ class Renderer:
             )
         else:
             find_file = functools.partial(stream.find_media, record.file)
-            read = self._forms.read_with_media(record.value, find_file, processor.markers)
-            form, content, left_out, media = read
+            form, content, left_out, media = self._forms.read_with_media(
+                record.value,
+                find_file,
+                processor.markers,
+                in_metadata=is_metadata(stream.files[record.file]),
+            )
         origin = Origin(record.file, record.index, record.where, form, left_out)
         if processor and media and not isinstance(content, Tokens):
             return self._with_media(origin, content, media, processor)

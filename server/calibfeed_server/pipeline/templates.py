@@ -119,11 +119,11 @@ class ChatTemplate:
     def omitted(self, chat: Chat, text: str) -> tuple[str, ...]:
         """The parts of `chat` without which it still renders as `text`."""
         found = [] if self._content_shape(self.source(chat)) else ["content"]
-        for part, other in _variants(chat):
+        for part, other in _variants(chat, text):
             with contextlib.suppress(BadRecord):
                 if self.render(other) == text:
                     found.append(part)
-        return tuple(found)
+        return tuple(dict.fromkeys(found))
 
     def _overhead(self, system: str | None) -> tuple[int, int]:
         """The tokens before the first turn, and those around each turn."""
@@ -154,7 +154,14 @@ def _with_json_arguments(message: Message) -> Message:
     return {**message, "tool_calls": calls} if calls else message
 
 
-def _variants(chat: Chat) -> Iterator[tuple[str, Chat]]:
+def _variants(chat: Chat, text: str) -> Iterator[tuple[str, Chat]]:
+    for at, message in enumerate(chat.messages):
+        if message["role"] != "tool" and message["content"].rstrip()[-24:] not in text:
+            changed = {**message, "content": message["content"] + PROBE}
+            yield (
+                "content",
+                Chat([*chat.messages[:at], changed, *chat.messages[at + 1 :]], chat.tools),
+            )
     if chat.tools:
         yield "tools", Chat(chat.messages)
     edits: dict[str, Callable[[Message], Message]] = {

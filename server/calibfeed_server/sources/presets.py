@@ -121,7 +121,10 @@ def _parse(path: Path, _signature: tuple[int, ...]) -> tuple[Preset, ...]:
     if not isinstance(document, dict) or not isinstance(document.get("presets"), dict):
         raise InvalidRequest("it needs a key `presets` that maps names to their options.")
     if document.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise InvalidRequest(f"this server reads format_version {FORMAT_VERSION}. Upgrade it.")
+        raise InvalidRequest(
+            f"its format_version is {document['format_version']!r:.20}, and this server reads "
+            f"{FORMAT_VERSION}. Upgrade it if that is newer."
+        )
     presets = []
     for name, entry in document["presets"].items():
         try:

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -23,12 +24,26 @@ from calibfeed_server.records import MEDIA_COLUMNS, FindFile
 _Place = tuple[str, Attachment | None]
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_FILE_NAME = re.compile(r"(.*[_ ])?file[_ ]?names?")
+_MAY_NAME_A_FILE = re.compile("^id$|file|path|image|img|photo|picture|audio|wav|clip")
+_LONGEST_PATH = 1024
+_STARTS = {
+    "image": re.compile(rb"(?s)\x89PNG|\xff\xd8\xff|GIF8|II\*\0|MM\0\*|RIFF....WEBP|....ftypavif"),
+    "audio": re.compile(rb"(?s)RIFF....WAVE|fLaC|OggS|ID3[\2-\4]|FORM....AIF"),
+}
 
 
 class Attachments:
     """Collects those of one record. In a message's text, each is one of `MARKS`."""
 
-    def __init__(self, columns: Columns, find_file: FindFile, markers: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        columns: Columns,
+        find_file: FindFile,
+        markers: Mapping[str, str],
+        *,
+        in_metadata: bool,
+    ) -> None:
         """`markers` are the processor's own placeholders, by kind."""
         self._columns = columns
         self._find_file = find_file
@@ -38,32 +53,53 @@ class Attachments:
         for declared in (True, False):
             for key in columns.among(MEDIA_COLUMNS):
                 if bool(MEDIA_COLUMNS[fold(key)]) == declared and (declared or not self.listed):
-                    self._read_column(key, columns.record[key])
+                    self._read_column(key, MEDIA_COLUMNS[fold(key)])
+        for key in () if self.listed else columns.unread():
+            self._read_column(key, "")
+        if in_metadata and not self.listed:
+            self._refuse_unread_file()
 
     @property
     def listed(self) -> tuple[Attachment, ...]:
         """Those in columns."""
         return tuple(each for listed in self._listed.values() for each in listed)
 
-    def _read_column(self, key: Any, value: Any) -> None:
-        if declared := MEDIA_COLUMNS[fold(key)]:
+    def _read_column(self, key: Any, declared: str) -> None:
+        value = self._columns.record[key]
+        if declared:
             self._listed.setdefault(declared, [])
         if isinstance(value, str) and re.match(r'\s*\[\s*["{\]]', value):
             value = parsed(value, repr(key)) if declared else value
         for item in value if isinstance(value, list) else [value]:
             if item is None or (isinstance(item, str) and not item.strip()):
                 continue
-            if kind := declared or self._kind_of_file(item):
+            if kind := declared or self._kind_of(key, item):
                 self._listed.setdefault(kind, []).append(self._attachment(kind, item))
                 self._columns.take(key)
 
-    def _kind_of_file(self, value: Any) -> str | None:
-        """For a column that may as well name a file of text."""
-        if not isinstance(value, str):
+    def _kind_of(self, key: Any, value: Any) -> str | None:
+        """For a column that may hold anything. Only its value can tell."""
+        if isinstance(value, Mapping):
+            if value.get("array") is not None and "sampling_rate" in value:
+                return "audio"
+            value = value.get("bytes") or value.get("path")
+        if isinstance(value, str) and value.startswith("data:"):
+            with contextlib.suppress(BadRecord):
+                value = _from_base64(value[:200].partition(",")[2][:32], "")
+        if isinstance(value, bytes):
+            return next((kind for kind, start in _STARTS.items() if start.match(value)), None)
+        if not isinstance(value, str) or len(value) > _LONGEST_PATH or _URL.match(value):
             return None
-        if file := self._find_file(value):
+        # A bare stem could be any word, such as a label.
+        if (media_kind(value) or fold(key) in MEDIA_COLUMNS) and (file := self._find_file(value)):
             return media_kind(file.name)
-        return None if _URL.match(value) else media_kind(value)
+        return media_kind(value) if _MAY_NAME_A_FILE.search(fold(key)) else None
+
+    def _refuse_unread_file(self) -> None:
+        for key, value in self._columns.unread().items():
+            if _FILE_NAME.fullmatch(fold(key)) and value and str(value).strip():
+                first = value[0] if isinstance(value, list) else value
+                self._file("file", str(first))
 
     def place(self, messages: list[Message]) -> tuple[Attachment, ...]:
         """Leaves a mark for each one in `messages`, and gives them in the order of the marks."""
@@ -141,8 +177,8 @@ class Attachments:
         if (file := self._find_file(path)) is None:
             raise BadRecord(
                 f"{what} is not among the source's media files. A path is relative, stays inside "
-                "the source's folder, and has the ending of an image or a clip; in rows=, give a "
-                "pathlib.Path or bytes"
+                "the source's folder, and has the ending of an image or a clip. If it does, pass "
+                "the folder as the source; in rows=, give a pathlib.Path or bytes"
             )
         return Attachment(kind, what, file)
 

@@ -15,6 +15,7 @@ from calibfeed_server.settings import Settings
 # Pillow would hand some other formats to outside programs.
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _HIGHEST_RATE = 768_000
+_LOUDEST = 8  # Floats may pass 1 a little. Far beyond it, they are integers of an unknown range.
 _BLOCK_SAMPLES = 1 << 20
 
 Samples = NDArray[np.float32]
@@ -41,6 +42,8 @@ def _in_rgb(image: Any) -> Any:
 
     if image.mode.startswith("I;16"):  # Pillow would clip, and leave almost every pixel white.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError("its 32-bit pixels have no known range. Save it with 8 or 16 bits")
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -67,6 +70,8 @@ def _from_numbers(clip: Waveform, what: str, settings: Settings) -> tuple[Sample
         samples = samples.mean(axis=int(np.argmin(samples.shape)))
     if samples.ndim != 1:
         raise ValueError("its array is not a list of samples")
+    if np.abs(samples).max(initial=0) > _LOUDEST:
+        raise ValueError("its samples are far outside -1 to 1. Divide 16-bit ones by 32768")
     _check_length(len(samples), clip.rate, what, settings)
     return samples, clip.rate
 

@@ -33,7 +33,8 @@ def has_record_lines(text: Text, named_jsonl: bool) -> bool:
     is_list_of_records = isinstance(first, list) and any(
         isinstance(item, (str, list, dict)) and not _is_turn(item) for item in first
     )
-    return named_jsonl and not is_list_of_records
+    is_chat = isinstance(first, list) and bool(first) and all(map(_is_turn, first))
+    return (named_jsonl or is_chat) and not is_list_of_records
 
 
 def _opens_chat(line: bytes) -> bool:

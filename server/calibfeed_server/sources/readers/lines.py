@@ -65,7 +65,7 @@ class LineReader(SpanReader):
             yield spans[keep]
 
     def parse(self, text: str, where: str) -> Any:
-        return text.removesuffix("\r")
+        return text.removeprefix("\ufeff").removesuffix("\r")
 
 
 class JsonLinesReader(LineReader):

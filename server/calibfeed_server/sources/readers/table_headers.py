@@ -24,6 +24,7 @@ _USUAL_NAMES = frozenset(
         *("response", "messages", "conversations", "input_ids", "file_name"),
     }
 )
+_SENTENCE = re.compile(r"\s*(\S+\s+){3,}\S+[.!?]\s*")
 _DATA = re.compile(r"[-+$€£]?\d[\d.,:/ -]*%?|.*\s.*[.!?]|.*[。！？]", re.DOTALL)
 
 
@@ -69,7 +70,7 @@ def find_header(head: str, is_all: bool, default: str, name: str, reading: Readi
         others = (f"text_{at}" for at in range(2, rows[0].width))
         return Header(delimiter, ("file_name", "text", *others), bool(hint))
     row = _header_row(rows, known)
-    if not _is_header(row, known):
+    if reading.named_columns().isdisjoint(map(fold, row.cells)) and not _is_header(row, known):
         raise InvalidRequest(
             f"{name} seems to have no header: line {row.last_line} holds "
             f"{[cell[:40] for cell in row.cells[:6]]}. Name its {row.width} column(s) with "
@@ -138,15 +139,15 @@ def _header_row(rows: list[_Row], known: frozenset[str]) -> _Row:
     """The first row that is as wide as the table, unless one with known names is plainly it."""
     width = _usual_width(rows)
     first_wide = next(row for row in rows if row.width >= width)
-    previous = None
+    previous, widest = None, 0
     for row in rows[:_MOST_TITLE_ROWS]:
         after_gap = previous is not None and row.last_line > previous.last_line + 1
-        after_title = previous is not None and previous.width < row.width
+        after_title = 0 < widest < row.width
         is_early = row.last_line <= first_wide.last_line
         named = not known.isdisjoint(map(fold, row.cells))
         if named and (is_early or ((after_gap or after_title) and not _has_data(row))):
             return row
-        previous = row
+        previous, widest = row, max(widest, row.width)
     return first_wide
 
 
@@ -158,7 +159,7 @@ def _is_header(row: _Row, known: frozenset[str]) -> bool:
     names = [cell for cell in row.cells if fold(cell) not in known]
     if len(names) < len(row.cells):
         # A label such as "question" beside a sentence is data; a year beside "text" is not.
-        return not any(len(cell) > 2 * _LONGEST_NAME for cell in names)
+        return not any(len(cell) > 2 * _LONGEST_NAME or _SENTENCE.fullmatch(cell) for cell in names)
     # A lone cell of several words is as likely the first record as a name.
     return not _has_data(row) and (row.width > 1 or len(row.cells[0].split()) == 1)
 

@@ -3,6 +3,7 @@
 import collections
 import csv
 import functools
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,15 +22,42 @@ class CsvReader(SpanReader):
 
     @functools.cached_property
     def _header(self) -> Header:
+        is_all = self.text.head_is_all
+        return find_header(
+            self._head(), is_all, self.usual_delimiter, self.shard.name, self.reading
+        )
+
+    def _head(self) -> str:
         head = self.text.head()
         if not self.text.head_is_all and b"\n" in head:
             head = head[: head.rindex(b"\n") + 1]
         try:
-            text = self.text.decode(head)
+            return self.text.decode(head)
         except BadRecord:
-            text = head.decode(errors="replace")
-        is_all = self.text.head_is_all
-        return find_header(text, is_all, self.usual_delimiter, self.shard.name, self.reading)
+            return head.decode(errors="replace")
+
+    @functools.cached_property
+    def _quotes_are_text(self) -> bool:
+        """Whether each first line is a whole row, with quotes that no writer of CSV would leave.
+
+        Tables with tabs or bars, or of one column, are often written without any quoting.
+        """
+        header = self._header
+        width, separator = len(header.names), re.escape(header.delimiter)
+        lines = self._head().replace("\r", "").split("\n")[header.last_line :]
+        if header.spaced or (width > 1 and not self._are_whole_rows(filter(None, lines))):
+            return False
+        quoted = rf'(?<![^{separator}\n])"[^"]*(?:""[^"]*)*(?:"(?![^{separator}\n])|\Z)'
+        if '"' not in re.sub(quoted, "", "\n".join(lines)):
+            return False
+        self.reading.note(f"{self.shard.name} was written without quoting, so its quotes are text.")
+        return True
+
+    def _are_whole_rows(self, lines: Iterable[str]) -> bool:
+        delimiter, width = self._header.delimiter, len(self._header.names)
+        if delimiter not in "\t|" or width == 1:
+            return False
+        return all(line.count(delimiter) == width - 1 for line in lines)
 
     def pieces(self, chunks: Iterator[bytes]) -> Iterator[Piece]:
         header = self._header
@@ -43,7 +71,7 @@ class CsvReader(SpanReader):
                 continue
             if data.startswith(b"```") and FENCE.fullmatch(_plain(data)):
                 continue
-            if b'"' in data:
+            if b'"' in data and not self._quotes_are_text:
                 piece = self._quoted_row(piece, lines)
             if piece[2].strip(filler) and not self._repeats(piece[2], header_text):
                 yield piece
@@ -67,7 +95,10 @@ class CsvReader(SpanReader):
 
         try:
             self._split(texts())
+            joined = not self._are_whole_rows(_plain(piece[2]) for piece in taken)
         except csv.Error:
+            joined = False
+        if not joined:
             lines.put_back(taken[1:])
             return first
         return start, line, b"\n".join(piece[2] for piece in taken)
@@ -90,10 +121,15 @@ class CsvReader(SpanReader):
 
     def _cells(self, text: str) -> list[str]:
         delimiter, width = self._header.delimiter, len(self._header.names)
-        if width == 1 and not text.startswith('"') and not self.reading.source.delimiter:
+        quoted = '"' in text and not self._quotes_are_text
+        if (
+            width == 1
+            and not (quoted and text.startswith('"'))
+            and not self.reading.source.delimiter
+        ):
             # With one column there is no separator, so a comma is text.
             return [text.removesuffix(delimiter) if self._pads_rows else text]
-        if '"' not in text and not self._header.spaced:
+        if not quoted and not self._header.spaced:
             return text.split(delimiter)
         try:
             first, *rest = self._split([text])
@@ -102,7 +138,6 @@ class CsvReader(SpanReader):
             return [" " * indent + first, *rest]
         except csv.Error:
             pass
-        # Tables with tabs or bars are often written without quoting, so a quote is text.
         if delimiter in "\t|" and text.count(delimiter) == width - 1:
             return text.split(delimiter)
         raise BadRecord('a quoted cell is not closed, or has a quote that is not doubled ("")')
