@@ -1,6 +1,6 @@
 """The client for asyncio."""
 
-from calibfeed.client import Calls, Collected, Preset
+from calibfeed.calls import Calls, Collected, Preset
 from calibfeed.connection import Connection
 from calibfeed.dataset import AsyncDataset
 from calibfeed.keywords import checked_keywords

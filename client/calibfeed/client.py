@@ -1,104 +1,19 @@
-"""The blocking client."""
+"""The blocking client. It imports little, so that an embedded server starts while gRPC loads."""
+
+from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+import importlib
+from typing import TYPE_CHECKING
 
-from calibfeed.checks import flag, string, whole
 from calibfeed.connection import Connection
-from calibfeed.dataset import Dataset, Description
-from calibfeed.errors import InvalidRequest
 from calibfeed.keywords import checked_keywords
-from calibfeed.preparing import announce, is_preset, prepare
 from calibfeed.recipe import Recipe
-from calibfeed.recipe_files.record import RecordedRecipe, reproduce
-from calibfeed.staging.stage import anchor
 from calibfeed.tls import FilePath, Tls
-from calibfeed.transport.retries import Retrier
-from calibfeed.v1 import dataset_pb2
 
-D = TypeVar("D", bound=Description)
-
-
-@dataclass(frozen=True)
-class Preset:
-    """A short name for a well-known data set."""
-
-    name: str
-    aliases: tuple[str, ...]
-    location: str
-    config: str
-    split: str
-    form: str
-
-
-@dataclass(frozen=True)
-class Collected:
-    """What `gc` removed, and what the cache still holds."""
-
-    dataset_ids: tuple[str, ...]
-    uploads: int
-    freed_bytes: int
-    used_bytes: int
-
-
-@dataclass(frozen=True)
-class Calls(Generic[D]):
-    """Every call of both clients. They differ in the `kind` of data set, and in who waits."""
-
-    connection: Connection
-    kind: type[D]
-
-    def prepare(self, recipe: Recipe, meanwhile: Callable[[], object] | None = None) -> D:
-        if not isinstance(recipe, Recipe):
-            raise InvalidRequest(
-                f"prepare takes a Recipe, not {recipe!r:.80}. Write Recipe(source, tokenizer=...), "
-                "or Recipe.load(path) for a recipe file."
-            )
-        self.connection.warm_up()
-        if isinstance(recipe, RecordedRecipe):
-            return reproduce(recipe, lambda plain: self._prepare(plain, meanwhile))
-        return self._prepare(recipe, meanwhile)
-
-    def _prepare(self, recipe: Recipe, meanwhile: Callable[[], object] | None) -> D:
-        anchored = anchor(recipe, functools.partial(is_preset, self.connection))
-        outcome = prepare(self.connection, anchored, meanwhile)
-        announce(outcome)
-        prepared = outcome.prepared
-        return self.kind(self.connection, prepared.dataset, anchored, prepared.cache_hit)
-
-    def dataset(self, id: str) -> D:
-        request = dataset_pb2.GetDatasetRequest(id=string("id", id))
-        return self.kind(self.connection, self.connection.call("GetDataset", request).dataset)
-
-    def datasets(self) -> list[D]:
-        def attempt(stub: Any, _: Retrier) -> list[D]:
-            request = dataset_pb2.ListDatasetsRequest()
-            responses = stub.ListDatasets(request, metadata=self.connection.metadata)
-            return [self.kind(self.connection, response.dataset) for response in responses]
-
-        return self.connection.retry(attempt)
-
-    def remove(self, id: str) -> str:
-        request = dataset_pb2.DeleteDatasetRequest(id=string("id", id))
-        return str(self.connection.call("DeleteDataset", request).id)
-
-    def pin(self, id: str, pinned: bool) -> D:
-        request = dataset_pb2.PinDatasetRequest(id=string("id", id), pinned=flag("pinned", pinned))
-        return self.kind(self.connection, self.connection.call("PinDataset", request).dataset)
-
-    def gc(self, max_bytes: int | None) -> Collected:
-        size = None if max_bytes is None else whole(0)("max_bytes", max_bytes)
-        request = dataset_pb2.CollectGarbageRequest(max_bytes=size)
-        done = self.connection.call("CollectGarbage", request)
-        return Collected(tuple(done.dataset_ids), done.uploads, done.freed_bytes, done.used_bytes)
-
-    def presets(self) -> list[Preset]:
-        found = self.connection.call("ListPresets", dataset_pb2.ListPresetsRequest()).presets
-        return [
-            Preset(p.name, tuple(p.aliases), p.location, p.config, p.split, p.form) for p in found
-        ]
+if TYPE_CHECKING:
+    from calibfeed.calls import Calls, Collected, Preset
+    from calibfeed.dataset import Dataset
 
 
 @checked_keywords
@@ -118,10 +33,19 @@ class Client:
         timeout: float | None = None,
     ) -> None:
         self.connection = Connection.to(server, auth_token=auth_token, tls=tls, timeout=timeout)
-        self._calls = Calls(self.connection, Dataset)
+
+    @functools.cached_property
+    def _calls(self) -> Calls[Dataset]:
+        from calibfeed.calls import Calls
+        from calibfeed.dataset import Dataset
+
+        return Calls(self.connection, Dataset)
 
     def prepare(self, recipe: Recipe) -> Dataset:
         """The recipe's table, which is built unless the server has it."""
+        if self.connection.embedded and isinstance(recipe, Recipe):
+            self.connection.warm_up()
+            importlib.import_module("calibfeed.loading.numpy_loader")  # Meanwhile.
         return self._calls.prepare(recipe)
 
     def dataset(self, id: str) -> Dataset:
@@ -152,7 +76,7 @@ class Client:
         """Gives up idle connections. Data sets and loaders keep working."""
         self.connection.close_channels()
 
-    def __enter__(self) -> "Client":
+    def __enter__(self) -> Client:
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -1,4 +1,9 @@
-"""How to reach a server. It is a plain value, so loaders that hold one can be copied."""
+"""How to reach a server. It is a plain value, so loaders that hold one can be copied.
+
+What needs gRPC is imported at first use, so that `warm_up` can come before it.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import math
@@ -7,18 +12,17 @@ import os
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import grpc
 import platformdirs
 
 from calibfeed.errors import InvalidRequest
 from calibfeed.tls import FilePath, Tls, choose_tls
 from calibfeed.transport.addresses import parse_addresses
-from calibfeed.transport.cancellation import in_thread, pause
-from calibfeed.transport.retries import Retrier, last_replica
-from calibfeed.transport.routes import Destination, close_channels, route_to
-from calibfeed.v1.service_pb2_grpc import CalibfeedServiceStub
+from calibfeed.transport.routes import Destination, close_channels, last_replica, route_to
+
+if TYPE_CHECKING:
+    from calibfeed.transport.retries import Retrier
 
 T = TypeVar("T")
 
@@ -37,7 +41,7 @@ class Connection:
         auth_token: str | None = None,
         tls: bool | FilePath | Tls | None = None,
         timeout: float | None = None,
-    ) -> "Connection":
+    ) -> Connection:
         """Takes from the environment whatever is left out."""
         if server is None:
             server = os.environ.get("CALIBFEED_SERVER", "").strip() or None
@@ -69,23 +73,34 @@ class Connection:
         route = route_to(self.destination)
         replica = route.choose()
         last_replica.set(replica)
-        with route.channel(replica, self._connect_seconds) as channel:
-            yield CalibfeedServiceStub(channel)  # type: ignore[no-untyped-call]
+        with route.stub(replica, self._connect_seconds) as stub:
+            yield stub
 
     @contextlib.asynccontextmanager
     async def async_stub(self) -> AsyncIterator[Any]:
         """An asyncio channel belongs to one event loop, so each block has its own."""
+        import grpc
+
+        from calibfeed.transport.cancellation import in_thread
+        from calibfeed.transport.stubs import stub_on
+
         route = route_to(self.destination)
         replica = await in_thread(route.choose)
         last_replica.set(replica)
         async with route.open(grpc.aio, replica, self._connect_seconds) as channel:
-            yield CalibfeedServiceStub(channel)  # type: ignore[no-untyped-call]
+            yield stub_on(channel)
 
     def retrier(self) -> Retrier:
+        from calibfeed.transport.retries import Retrier
+
         return Retrier(self.destination, self.timeout)
 
     def retry(self, attempt: Callable[[Any, Retrier], T]) -> T:
         """Runs `attempt` with a stub until it returns, is refused, or no server is left."""
+        import grpc
+
+        from calibfeed.transport.cancellation import pause
+
         retrier = self.retrier()
         while True:
             try:

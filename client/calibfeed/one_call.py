@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from calibfeed.calls import Calls
 from calibfeed.checks import option_names
-from calibfeed.client import Calls
 from calibfeed.connection import Connection
 from calibfeed.dataset import Dataset, loader_option_names, loader_options, require_torch
 from calibfeed.errors import InvalidRequest

@@ -42,6 +42,7 @@ class File:
     digest: str
     size: int
     local_path: str = ""
+    local_signature: str = dataclass_field(default="", compare=False)
 
     def __post_init__(self) -> None:
         check_digest(self.digest)

@@ -3,8 +3,7 @@
 import os
 from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
-
-import grpc
+from typing import Any
 
 from calibfeed.errors import InvalidRequest, NotFound
 
@@ -62,7 +61,9 @@ def choose_tls(given: bool | FilePath | Tls | None) -> Tls | None:
     return tls
 
 
-def credentials(tls: Tls) -> grpc.ChannelCredentials:
+def credentials(tls: Tls) -> Any:
+    import grpc
+
     """Read afresh for each channel, so that renewed certificates are picked up."""
     return grpc.ssl_channel_credentials(
         _pem(tls.ca, "CA", "CERTIFICATE"),

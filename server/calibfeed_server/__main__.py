@@ -1,5 +1,6 @@
 """`python -m calibfeed_server`, which `calibfeed serve` runs."""
 
+import gc
 import os
 import sys
 
@@ -25,10 +26,13 @@ def main(context: click.Context, /, **_: object) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
+    gc.disable()  # Imports make many objects and no garbage.
     import uvloop
 
     from calibfeed_server.app import serve
 
+    gc.freeze()
+    gc.enable()
     try:
         uvloop.run(serve(settings))
     except (CalibfeedError, OSError) as error:

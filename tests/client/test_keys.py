@@ -3,13 +3,16 @@
 import hashlib
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import calibfeed
 from calibfeed.staging import digests
 from calibfeed.staging.digests import DigestMemo
+from calibfeed.staging.stage import Stage
 from calibfeed.staging.tokenizers import tokenizer_files
+from calibfeed_server.builds.inputs import Inputs
 from harness.words import served_rows, word_rows, word_tokenizer, write_words
 
 PADDING = "x" * 100_000
@@ -18,8 +21,8 @@ PADDING = "x" * 100_000
 @pytest.fixture
 def hashed(monkeypatch):
     """The files that get hashed. A file counts as settled at once."""
-    paths, real = [], digests._hash
-    monkeypatch.setattr(digests, "_hash", lambda path: paths.append(path) or real(path))
+    paths, real = [], digests.file_digest
+    monkeypatch.setattr(digests, "file_digest", lambda path: paths.append(path) or real(path))
     monkeypatch.setattr(digests, "SETTLE_SECONDS", -1)
     return paths
 
@@ -94,9 +97,29 @@ def test_a_memo_that_cannot_be_written_only_costs_time(tmp_path, hashed):
     assert remembered(path / "below", path) == hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+def test_ranks_that_start_together_hash_a_large_file_once(tmp_path, hashed):
+    path = tmp_path / "a.txt"
+    path.write_bytes(b"a line\n" * 5_000_000)
+    with ThreadPoolExecutor(8) as pool:
+        found = set(pool.map(remembered, [tmp_path] * 8, [path] * 8))
+    assert (found, hashed) == ({hashlib.sha256(path.read_bytes()).hexdigest()}, [path])
+
+
+def test_an_embedded_server_trusts_a_signature_only_while_it_holds(tmp_path, hashed):
+    path = write_words(tmp_path / "a.jsonl", word_rows(2, 2))
+    with Stage(in_place=True) as stage:
+        staged = stage.add(calibfeed.Recipe(path, tokenizer="org/model"))
+    assert staged.sources[0].path.files[0].local_signature
+    inputs = Inputs(staged, uploads=None)
+    inputs.check_before()
+    write_words(tmp_path / "b.jsonl", word_rows(3, 2)).replace(path)
+    with pytest.raises(calibfeed.InvalidRequest, match="changed while"):
+        inputs.check_before()
+
+
 def test_a_file_that_grows_while_it_is_hashed_is_refused(tmp_path, monkeypatch):
     path = write_words(tmp_path / "a.jsonl", word_rows(2, 2))
-    monkeypatch.setattr(digests, "_hash", lambda path: write_words(path, word_rows(2, 3)))
+    monkeypatch.setattr(digests, "file_digest", lambda path: write_words(path, word_rows(2, 3)))
     with pytest.raises(calibfeed.InvalidRequest, match="changed while"):
         remembered(tmp_path, path)
 

@@ -4,12 +4,14 @@ import json
 import sqlite3
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 
 import calibfeed
 from calibfeed import InvalidRequest, NotFound
+from calibfeed.loading import transfer
 from calibfeed.v1 import job_pb2
 from harness.server import wait_for
 from harness.shares import dynamic, flat, numbered_rows, numbers, prepare, recipe_of
@@ -147,3 +149,20 @@ def test_after_expiry_the_ledger_is_empty_and_the_job_fails_loudly(start_server)
     wait_for(lambda: stored() == [[], [], []])
     with pytest.raises(NotFound, match="--job-idle-seconds"):
         list(loader)
+
+
+@pytest.mark.parametrize(("seconds", "most"), [(0.0, 8), (0.011, 2)])
+def test_only_a_quick_group_claims_more_at_once(long, monkeypatch, seconds, most):
+    now, asked, request = [0.0], [], transfer.Transfer.request
+
+    def recording(self):
+        asked.append(request(self).max_batches)
+        return request(self)
+
+    monkeypatch.setattr(transfer, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(transfer.Transfer, "request", recording)
+    rows = []
+    for batch in long.numpy(**dynamic()):
+        now[0] += seconds
+        rows += numbers([batch])[0]
+    assert (rows, set(asked[:12]), max(asked)) == (list(range(400)), {2}, most)

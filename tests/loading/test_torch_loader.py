@@ -9,6 +9,8 @@ import random
 import subprocess
 import sys
 import threading
+import time
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -99,7 +101,7 @@ def test_reading_ahead_goes_on_while_the_caller_pauses_but_is_bounded(long, monk
     received, receive = [], Transfer.receive
 
     def counting(self, message):
-        received.append(message.rows)
+        received.append(message.response.rows)
         return receive(self, message)
 
     monkeypatch.setattr(Transfer, "receive", counting)
@@ -109,6 +111,18 @@ def test_reading_ahead_goes_on_while_the_caller_pauses_but_is_bounded(long, monk
     batches.close()
     wait_for(lambda: not reading_threads())
     assert sum(received[1:-1]) < 100
+
+
+def test_by_default_a_thread_takes_over_once_the_caller_takes_its_time(long):
+    wait_for(lambda: not reading_threads())
+    batches = iter(long.loader(batch_size=8, order="shuffled"))
+    got = [next(batches)]
+    assert not reading_threads()
+    time.sleep(0.05)
+    with mock.patch("threading.Thread", wraps=threading.Thread) as made:
+        got += batches
+    assert [call.kwargs["name"] for call in made.call_args_list] == ["calibfeed-read-ahead"]
+    assert plain(got) == plain(long.loader(batch_size=8, order="shuffled", prefetch=0))
 
 
 def test_tensors_arrive_on_the_device(even):
@@ -206,7 +220,11 @@ def test_a_script_without_torch_may_end_with_iterators_open(server, long):
 def test_2000_abandoned_passes_leave_nothing_on_either_side(server, start_server, long):
     own = start_server(cache_dir=server.cache_dir, log_level="warning", max_streams=64)
     table = calibfeed.Client(own.address).dataset(long.id)
-    loaders = [table.loader(), table.loader(prefetch=0), table.loader(**dynamic(prefetch=200))]
+    loaders = [
+        table.loader(prefetch=500),
+        table.loader(prefetch=0),
+        table.loader(**dynamic(prefetch=200)),
+    ]
     sides = [psutil.Process(), psutil.Process(own.process.pid)]
 
     def use_after(passes):

@@ -1,11 +1,17 @@
 import hashlib
 import os
+import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import grpc
 import pytest
 
+from calibfeed.recipe import File
+from calibfeed.staging.upload import CHUNK_BYTES, upload
 from calibfeed.v1.dataset_pb2 import UploadRequest
+from calibfeed.wire.signatures import file_digest
 from harness.jobs import prepare_request, raw_stub, raw_upload
 from harness.server import wait_for
 
@@ -58,3 +64,19 @@ def test_a_second_sender_takes_over_from_one_who_leaves(server):
         second.result()
     assert (server.cache_dir / "uploads" / sha(data)).read_bytes() == data
     assert not list(server.cache_dir.glob("tmp/*/upload"))
+
+
+def test_of_ranks_that_send_one_file_together_only_one_reads_it(server, tmp_path):
+    path = tmp_path / "large.txt"
+    path.write_bytes(random.Random(0).randbytes(24 * CHUNK_BYTES))
+    file = File(path.name, file_digest(path), path.stat().st_size)
+
+    def send(_):
+        progress = mock.Mock()
+        with raw_stub(server) as stub:
+            upload(stub, (), [(file, path)], progress)
+        return progress.sent.call_count
+
+    with ThreadPoolExecutor(6) as pool:
+        *others, sender = sorted(pool.map(send, range(6)))
+    assert sender == 24 and max(others) <= 1

@@ -11,6 +11,7 @@ from calibfeed import InvalidRequest, LimitExceeded, NotFound
 from calibfeed.v1 import fetch_pb2
 from calibfeed.wire.batches import decode_block, encode_block
 from calibfeed.wire.blocks import Block, Tensor
+from calibfeed.wire.framing import Received
 from calibfeed.wire.plan import ORDERS, STATIC_LAYOUTS, TAILS
 from calibfeed.wire.status import verdict
 from harness.jobs import raw_stub
@@ -143,12 +144,32 @@ def test_tensors_of_any_type_and_shape_span_small_messages():
     assert len(pixels.tobytes()) > 4 * 2**20 > 2**20 > max(map(len, messages))
     parsed = [fetch_pb2.FetchResponse.FromString(message) for message in messages]
     assert [message.continues for message in parsed] == [True] * (len(parsed) - 1) + [False]
-    block = decode_block(parsed)
+    block = decode_block(list(map(Received.parse, messages)))
     assert (block.rows, list(block.tensors)) == (1, list(tensors))
     for sent, received in zip(tensors.values(), block.tensors.values(), strict=True):
         assert (sent.shape, sent.values.dtype.name) == (received.shape, received.values.dtype.name)
         assert np.array_equal(sent.values, received.values)
         assert np.array_equal(sent.row_lengths, received.row_lengths)
+
+
+def test_our_parser_reads_what_protobuf_writes_and_passes_over_later_fields():
+    rng = random.Random(0)
+    # Fields 90 to 93, one of each wire type.
+    unknown = (
+        b"\xd0\x05\x96\x01" + b"\xd9\x05" + bytes(8) + b"\xe2\x05\x02ab" + b"\xed\x05" + bytes(4)
+    )
+    for _ in range(100):
+        sizes = rng.choices([0, 1, 127, 128, 70_000], k=rng.randrange(4))
+        heads = [fetch_pb2.Tensor(name=f"t{n}", shape=[-1, n], row_lengths=[n]) for n in sizes]
+        sent = fetch_pb2.FetchResponse(rows=rng.getrandbits(64), job_token="é", tensors=heads)
+        for tensor, size in zip(sent.tensors, sizes, strict=True):
+            tensor.data = rng.randbytes(size)
+            tensor.MergeFromString(unknown)
+        received = Received.parse(unknown + sent.SerializeToString())
+        assert (received.response.rows, received.response.job_token) == (sent.rows, "é")
+        for (head, data), tensor in zip(received.tensors, sent.tensors, strict=True):
+            head.data = bytes(data)
+            assert head == tensor
 
 
 def test_logs_name_job_rank_and_data_set(server, stub, table):

@@ -31,7 +31,8 @@ class _Frame:
     """Where the tokens of one batch go."""
 
     shape: tuple[int, int]
-    filled: NDArray[np.bool_] | None = None  # The cells that are not padding.
+    # For each padded row: its cells that are not padding, and its tokens among the batch's.
+    filled: list[tuple[tuple[int, slice], slice]] | None = None
     kept: NDArray[np.bool_] | None = None  # The tokens that are not cut.
 
     def hold(self, values: NDArray[Any], padding: int) -> NDArray[np.int64]:
@@ -39,15 +40,24 @@ class _Frame:
             kept = values if self.kept is None else values[self.kept]
             return kept.reshape(self.shape).astype(np.int64)
         padded = np.full(self.shape, padding, np.int64)
-        padded[self.filled] = values
+        for cells, tokens in self.filled:
+            padded[cells] = values[tokens]
         return padded
 
     def mask(self) -> NDArray[np.int64]:
-        if self.filled is not None:
-            return self.filled.astype(np.int64)
-        ones = np.empty(self.shape, np.int64)
-        ones.fill(1)
-        return ones
+        if self.filled is None:
+            return _ones(self.shape)
+        mask = np.zeros(self.shape, np.int64)
+        for cells, _ in self.filled:
+            mask[cells] = 1
+        return mask
+
+
+def _ones(shape: tuple[int, ...]) -> NDArray[np.int64]:
+    """`np.ones` takes twice as long for one row."""
+    ones = np.empty(shape, np.int64)
+    ones.fill(1)
+    return ones
 
 
 class Collator:
@@ -62,6 +72,7 @@ class Collator:
         if options.collate == "flatten":
             self._columns.add("position_ids")
         self.extra_tensors = sorted({_MADE_FROM[name] for name in self._columns})
+        self._plain = not (self._columns or self._token_types or self._media)
         self.may_warn = options.batch_size > 1 and options.collate != "flatten"
 
     def warning(self, share: Summary) -> str | None:
@@ -93,13 +104,20 @@ class Collator:
         tensors = block.tensors
         lengths = tensors["input_ids"].row_lengths.tolist()
         positions = _positions(tensors["segments"]) if "segments" in tensors else None
-        end = 0
-        for first in range(0, block.rows, self._batch_size):
-            rows = slice(first, first + self._batch_size)
-            start, end = end, end + sum(lengths[rows])
-            batch = self._batch(tensors, positions, lengths[rows], rows, slice(start, end))
+        ids, size, end = tensors["input_ids"].values, self._batch_size, 0
+        plain = self._plain and len(tensors) == 1
+        for first in range(0, block.rows, size):
+            own = lengths[first : first + size]
+            start, end = end, end + sum(own)
+            if plain and own.count(own[0]) == len(own):
+                # The usual batch. At one row each, every further call here would show in the rate.
+                wide = ids[start:end].reshape(len(own), -1).astype(np.int64)
+                yield {"input_ids": wide, "attention_mask": _ones(wide.shape)}
+                continue
+            rows = slice(first, first + size)
+            batch = self._batch(tensors, positions, own, rows, slice(start, end))
             if self._media:
-                batch = self._media.complete(batch, tensors[PACKED], rows, lengths[rows])
+                batch = self._media.complete(batch, tensors[PACKED], rows, own)
             yield batch
 
     def _batch(
@@ -141,9 +159,11 @@ class Collator:
             return _Frame((len(lengths), longest))
         if self._collate == "truncate":
             return _Frame((len(lengths), shortest), kept=_counting(np.array(lengths)) < shortest)
-        filled = np.zeros((len(lengths), longest), np.bool_)
-        for cells, length in zip(filled[:, ::-1] if self._left else filled, lengths, strict=True):
-            cells[:length] = True
+        filled, end = [], 0
+        for row, length in enumerate(lengths):
+            start, end = end, end + length
+            cells = slice(longest - length, None) if self._left else slice(length)
+            filled.append(((row, cells), slice(start, end)))
         return _Frame((len(lengths), longest), filled=filled)
 
 

@@ -1,5 +1,6 @@
 """`device` and `dtype`: collated arrays become what the caller gets."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -53,7 +54,15 @@ def as_arrays(device: Any, dtype: str | None) -> Place:
 
 
 def as_tensors(device: Any, dtype: str | None) -> Place:
+    if device is None and dtype is None:
+        return partial(_each, importlib.import_module("torch").from_numpy)
     return partial(_to_tensors, device, dtype)
+
+
+def _each(convert: Callable[[Any], Any], arrays: dict[str, Any]) -> Batch:
+    for name, array in arrays.items():
+        arrays[name] = convert(array)
+    return arrays
 
 
 def _cast_arrays(dtype: str, arrays: dict[str, NDArray[Any]]) -> Batch:

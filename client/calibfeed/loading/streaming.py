@@ -2,8 +2,11 @@
 
 import collections
 import contextlib
+import contextvars
+import functools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Generator
 from typing import Any
@@ -19,6 +22,8 @@ from calibfeed.wire.blocks import Block
 _BLOCKS_AHEAD = 4
 # A block is at least one batch, and one of images may be far larger than a message.
 _BYTES_AHEAD = 16 * 1024**2
+# For a caller this quick, gRPC's window reads far enough ahead, and a thread only contends with it.
+_QUICK_SECONDS = 0.02
 
 
 def stream_blocks(transfer: Transfer, options: LoaderOptions) -> Generator[Block, None, None]:
@@ -90,6 +95,18 @@ class _Calls:
             self._call.cancel()
 
 
+def _while_quick(source: Generator[Block, None, None]) -> Generator[Block, None, bool]:
+    """Returns True, and leaves `source` open, once the caller has taken its time over a block."""
+    with contextlib.ExitStack() as stack:
+        for block in stack.enter_context(contextlib.closing(source)):
+            handed_at = time.monotonic()
+            yield block
+            if time.monotonic() - handed_at > _QUICK_SECONDS:
+                stack.pop_all()
+                return True
+    return False
+
+
 class _ReadAhead:
     """A thread that receives blocks while the caller computes."""
 
@@ -102,7 +119,12 @@ class _ReadAhead:
         self._ended = False
 
     def blocks(self) -> Generator[Block, None, None]:
-        threading.Thread(target=self._run, name="calibfeed-read-ahead", daemon=True).start()
+        source = self._calls.blocks()
+        if self._most_rows is None and not (yield from _while_quick(source)):
+            return
+        # The context says which replica the call went to.
+        run = functools.partial(contextvars.copy_context().run, self._run, source)
+        threading.Thread(target=run, name="calibfeed-read-ahead", daemon=True).start()
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._ready or self._ended)
@@ -118,9 +140,9 @@ class _ReadAhead:
         self._calls.stop()
         self._end()
 
-    def _run(self) -> None:
+    def _run(self, source: Generator[Block, None, None]) -> None:
         try:
-            with contextlib.closing(self._calls.blocks()) as blocks:
+            with contextlib.closing(source) as blocks:
                 for block in blocks:
                     with self._changed:
                         self._ready.append(block)

@@ -1,5 +1,6 @@
 """What to ask the server next, and what its answers mean. The I/O is elsewhere."""
 
+import time
 from collections.abc import Callable
 from dataclasses import asdict
 
@@ -11,6 +12,7 @@ from calibfeed.loading.options import LoaderOptions
 from calibfeed.v1 import fetch_pb2
 from calibfeed.wire.batches import decode_block, encode_plan
 from calibfeed.wire.blocks import Block, Summary
+from calibfeed.wire.framing import Received
 from calibfeed.wire.plan import MOST_CLAIMS, Position
 
 # A table can be evicted again between its rebuild and the next Fetch, but not for ever.
@@ -18,6 +20,9 @@ _MOST_RESTORES = 3
 
 # One batch beyond the one asked for halves the round trips and hardly unbalances the groups.
 _DYNAMIC_PREFETCH = 1
+# A group that has long been this quick claims more at once. Groups still end close together.
+_CLAIMED_SECONDS = 0.02
+_MOST_QUICK_CLAIMS = 8
 
 
 class Transfer:
@@ -41,8 +46,9 @@ class Transfer:
         self._on_job_token = on_job_token
         self._retrier = feed.connection.retrier()
         self._restores = 0
-        self._pieces: list[fetch_pb2.FetchResponse] = []
-        self._step = start.step
+        self._pieces: list[Received] = []
+        self._step = self._first_step = start.step
+        self._asked_at = 0.0
         self._request = fetch_pb2.FetchRequest(
             dataset_id=feed.id,
             digest=feed.digest,
@@ -60,10 +66,12 @@ class Transfer:
         """Asks for what follows the last whole block."""
         self._pieces = []
         self._request.position.step = self._step
+        self._asked_at = time.monotonic()
         return self._request
 
-    def receive(self, message: fetch_pb2.FetchResponse) -> Block | None:
+    def receive(self, received: Received) -> Block | None:
         """The block that this message completes, if any."""
+        message = received.response
         if message.job_token:
             self._request.job_token = message.job_token
             self._on_job_token(message.job_token)
@@ -72,8 +80,8 @@ class Transfer:
             self.summary = Summary(
                 **{name: getattr(message.summary, name) for name in Summary.__annotations__}
             )
-        if message.tensors:
-            self._pieces.append(message)
+        if received.tensors:
+            self._pieces.append(received)
         if message.continues or not self._pieces:
             return None
         block, self._pieces = decode_block(self._pieces), []
@@ -86,6 +94,8 @@ class Transfer:
         """The call has ended without an error. Returns whether the same replica gets another."""
         if self._options.dynamic:
             self.done = self._step - self._request.position.step < self._request.max_batches
+            if self._options.prefetch is None:
+                self._request.max_batches = self._claims_at_this_pace()
             # Replicas with ledgers of their own would each hand out every row. Only the job's
             # token, shown to a second one, brings that to light.
             return not (self.done or self._retrier.cross_check())
@@ -97,6 +107,13 @@ class Transfer:
             )
         self.done = True
         return False
+
+    def _claims_at_this_pace(self) -> int:
+        """The time since the last request includes the caller's work on its batches."""
+        seconds = max(time.monotonic() - self._asked_at, 1e-6) / self._request.max_batches
+        earned = (self._step - self._first_step) // _MOST_QUICK_CLAIMS
+        quick = min(int(_CLAIMED_SECONDS / seconds), earned, _MOST_QUICK_CLAIMS)
+        return max(1 + _DYNAMIC_PREFETCH, quick)
 
     def failed(self, error: grpc.RpcError) -> float | None:
         """Seconds to wait before asking again; None if the table should be restored first."""

@@ -75,7 +75,8 @@ class Stage(contextlib.ExitStack):
             self.paths[digest] = path
             # A path that protobuf cannot carry is uploaded instead.
             in_place = self._in_place and _unicode(str(path)) == str(path)
-            files.append(File(_unicode(name), digest, size, str(path) if in_place else ""))
+            local = (str(path), self.memo.settled.get(path, "")) if in_place else ()
+            files.append(File(_unicode(name), digest, size, *local))
         return Files(_unicode(label), tuple(files))
 
     def _temporary_folder(self) -> Path:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def upload(stub: Any, metadata: Any, files: list[tuple[File, Path]], progress: P
     while waiting:
         group = [_Chunks(*waiting.popleft(), progress) for _ in range(min(_AT_ONCE, len(waiting)))]
         with contextlib.ExitStack() as stack:
-            calls = [stub.Upload.future(iter(chunks), metadata=metadata) for chunks in group]
+            calls = [chunks.start(stub, metadata) for chunks in group]
             for call in calls:
                 stack.enter_context(cancelling(call))
             for chunks, call in zip(group, calls, strict=True):
@@ -42,10 +43,17 @@ class _Chunks(Iterable[UploadRequest]):
         self._path = path
         self._progress = progress
         self._error: OSError | None = None
+        self._call: Future[Any] = Future()
+
+    def start(self, stub: Any, metadata: Any) -> Any:
+        self._call.set_result(call := stub.Upload.future(iter(self), metadata=metadata))
+        return call
 
     def __iter__(self) -> Iterator[UploadRequest]:
-        # No bytes yet: a server that has the file answers before many are sent.
         yield UploadRequest(digest=self._file.digest, size=self._file.size)
+        if self._file.size > CHUNK_BYTES:
+            # The server sends its headers once it wants the bytes. Of many ranks, it wants one's.
+            self._call.result().initial_metadata()
         try:
             with self._path.open("rb", buffering=0) as stream:
                 while data := stream.read(CHUNK_BYTES):

@@ -1,6 +1,5 @@
 """Whether to try a failed call again, and when."""
 
-import contextvars
 import logging
 import random
 import re
@@ -9,8 +8,7 @@ import time
 import grpc
 
 from calibfeed.errors import CalibfeedError, LimitExceeded, Unauthorized, Unavailable
-from calibfeed.transport.addresses import Replica
-from calibfeed.transport.routes import Destination, route_to
+from calibfeed.transport.routes import Destination, last_replica, route_to
 from calibfeed.wire.status import verdict
 
 log = logging.getLogger("calibfeed")
@@ -37,9 +35,6 @@ _FINAL: dict[grpc.StatusCode, tuple[type[CalibfeedError], str]] = {
         "upgrade it.",
     ),
 }
-
-# The replica that this thread or task took its last stub from.
-last_replica: contextvars.ContextVar[Replica] = contextvars.ContextVar("last_replica")
 
 
 class Retrier:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import contextvars
 import hashlib
 import os
 import threading
@@ -9,8 +10,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-
-import grpc
 
 from calibfeed.errors import InvalidRequest, Unavailable
 from calibfeed.tls import Tls, credentials
@@ -20,6 +19,9 @@ from calibfeed.transport.embedded import EmbeddedServer
 LOOK_UP_SECONDS = 30.0
 # Without an end, a rolling restart would leave every process on the replica that went first.
 AVOIDED_SECONDS = 300.0
+
+# The replica that this thread or task took its last stub from.
+last_replica: contextvars.ContextVar[Replica] = contextvars.ContextVar("last_replica")
 
 _OPTIONS = {
     # Pings find a dead peer while a build runs or a consumer pauses.
@@ -45,7 +47,8 @@ class Destination:
 
 @dataclass
 class _Shared:
-    channel: grpc.Channel
+    channel: Any
+    stub: Any
     users: int = 0
 
 
@@ -106,15 +109,20 @@ class Route:
                 self._retire(replica)
 
     @contextlib.contextmanager
-    def channel(self, replica: Replica, connect_seconds: float) -> Iterator[grpc.Channel]:
+    def stub(self, replica: Replica, connect_seconds: float) -> Iterator[Any]:
         with self._lock:
             if replica not in self._shared:
+                import grpc  # Not before an embedded server has been started.
+
+                from calibfeed.transport.stubs import stub_on
+
                 self.close_channels()
-                self._shared[replica] = _Shared(self.open(grpc, replica, connect_seconds))
+                channel = self.open(grpc, replica, connect_seconds)
+                self._shared[replica] = _Shared(channel, stub_on(channel))
             shared = self._shared[replica]
             shared.users += 1
         try:
-            yield shared.channel
+            yield shared.stub
         finally:
             with self._lock:
                 shared.users -= 1

@@ -102,13 +102,15 @@ class Files(_message.Message):
     def __init__(self, label: _Optional[str] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ...) -> None: ...
 
 class File(_message.Message):
-    __slots__ = ("name", "digest", "size", "local_path")
+    __slots__ = ("name", "digest", "size", "local_path", "local_signature")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     LOCAL_PATH_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     name: str
     digest: str
     size: int
     local_path: str
-    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., local_path: _Optional[str] = ...) -> None: ...
+    local_signature: str
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ..., size: _Optional[int] = ..., local_path: _Optional[str] = ..., local_signature: _Optional[str] = ...) -> None: ...

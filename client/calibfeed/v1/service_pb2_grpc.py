@@ -125,7 +125,8 @@ class CalibfeedServiceServicer(object):
     """
 
     def Upload(self, request_iterator, context):
-        """Stores a file of the caller's under its digest.
+        """Stores a file of the caller's under its digest. The response's headers come once the server
+        wants the bytes, so a caller that waits for them sends none while another sends the same file.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -77,7 +77,10 @@ def _encode_location(location: Any) -> recipe_pb2.Location:
 
 def _decode_location(message: recipe_pb2.Location, what: str) -> str | Files:
     if message.HasField("files"):
-        files = (File(f.name, f.digest, f.size, f.local_path) for f in message.files.files)
+        files = (
+            File(f.name, f.digest, f.size, f.local_path, f.local_signature)
+            for f in message.files.files
+        )
         return Files(message.files.label, tuple(files))
     if not message.name:
         raise InvalidRequest(f"The {what} has neither a name nor files.")

@@ -1,11 +1,13 @@
 """The caller's files during a build: uploads are held, and files read in place are watched."""
 
+import os
 from pathlib import Path
 
 from calibfeed.errors import InvalidRequest, NotFound
 from calibfeed.recipe import File, Recipe
+from calibfeed.wire.signatures import signature_of
 from calibfeed_server.builds.keys import callers_files
-from calibfeed_server.store.digests import file_digest, signature
+from calibfeed_server.store.digests import file_digest
 from calibfeed_server.store.uploads import Uploads
 
 
@@ -16,7 +18,7 @@ class Inputs:
         files = callers_files(recipe)
         self.digests = list(dict.fromkeys(file.digest for file in files if not file.local_path))
         self._in_place = [file for file in files if file.local_path]
-        self._signatures: list[tuple[int, ...]] = []
+        self._signatures: list[str] = []
         self._uploads = uploads
 
     def missing(self) -> list[str]:
@@ -30,8 +32,8 @@ class Inputs:
 
     def check_before(self) -> None:
         self._signatures = [_signature(file) for file in self._in_place]
-        for file in self._in_place:
-            if file_digest(Path(file.local_path)) != file.digest:
+        for file, now in zip(self._in_place, self._signatures, strict=True):
+            if now != file.local_signature and file_digest(Path(file.local_path)) != file.digest:
                 raise _changed(file)
 
     def check_after(self) -> None:
@@ -40,9 +42,9 @@ class Inputs:
                 raise _changed(file)
 
 
-def _signature(file: File) -> tuple[int, ...]:
+def _signature(file: File) -> str:
     try:
-        return signature(Path(file.local_path))
+        return signature_of(os.stat(file.local_path))
     except FileNotFoundError:
         raise NotFound(f"{file.local_path} was removed before it could be read.") from None
 

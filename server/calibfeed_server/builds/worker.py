@@ -4,6 +4,7 @@ Tasks are pickled by the server that started this process; no caller's bytes are
 Answers are JSON, so that nothing a build does can run code in the server.
 """
 
+import gc
 import json
 import os
 import pickle
@@ -50,6 +51,7 @@ def main() -> None:
     # Hiding torch halves the import of transformers, and some features differ when it is there.
     if WITH_TORCH not in sys.argv:
         sys.modules["torch"] = None  # type: ignore[assignment]
+    gc.disable()  # Imports make many objects and no garbage.
     from calibfeed import errors
     from calibfeed_server import failures, logs
     from calibfeed_server.libraries import NeedsTorch
@@ -63,6 +65,8 @@ def main() -> None:
     # Before the first task comes, so that it overlaps with the caller's upload.
     import calibfeed_server.pipeline.build  # noqa: F401
 
+    gc.freeze()
+    gc.enable()
     while True:
         task = pickle.loads(tasks.get())
         try:

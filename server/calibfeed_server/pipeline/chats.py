@@ -16,6 +16,8 @@ _SPEAKERS = {
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
 }
 _ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
+_PLAIN_ROLES = _ROLES.keys() - _CALLERS
+_PLAIN_KEYS = {frozenset(keys): keys for keys in (("role", "content"), ("from", "value"))}
 _MEDIA_PARTS = {
     **dict.fromkeys(("image", "image_url", "input_image"), MARKS["image"]),
     **dict.fromkeys(("audio", "audio_url", "input_audio"), MARKS["audio"]),
@@ -55,6 +57,14 @@ def _transposed(columns: Mapping[Any, Any]) -> Any:
 
 
 def _message(turn: Any) -> Message:
+    if isinstance(turn, dict) and (keys := _PLAIN_KEYS.get(frozenset(turn))):  # Nearly all are.
+        speaker, words = turn[keys[0]], turn[keys[1]]
+        if isinstance(speaker, str) and isinstance(words, str) and speaker in _PLAIN_ROLES:
+            return {"role": _ROLES[speaker], "content": words}
+    return _any_message(turn)
+
+
+def _any_message(turn: Any) -> Message:
     if not isinstance(turn, Mapping):
         raise BadRecord(f"a message is an object with a role and content, not {kind_of(turn)}")
     fields = Columns(turn)

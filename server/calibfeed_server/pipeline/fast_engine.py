@@ -60,7 +60,9 @@ class FastEngine:
 
     def _knows_characters(self, texts: Sequence[str]) -> bool:
         """Tries each character once. The engines' Unicode tables need not be of one age."""
-        codes = np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32)
+        tried_ascii = bytes(np.flatnonzero(self._tried[:128]).tolist())
+        rest = "".join(texts).encode().translate(None, tried_ascii).decode()
+        codes = np.frombuffer(rest.encode("utf-32-le"), np.uint32)
         fresh = np.unique(codes[~self._tried[codes]])
         trials = [f"a{c}b {c}{c}A1{c}2.{c}'s  {c}\n" for c in map(chr, fresh.tolist())]
         if trials and not self.agrees(trials):

@@ -164,6 +164,8 @@ def _variants(chat: Chat, text: str) -> Iterator[tuple[str, Chat]]:
             )
     if chat.tools:
         yield "tools", Chat(chat.messages)
+    if all(len(message) == 2 and message["role"] != "tool" for message in chat.messages):
+        return
     edits: dict[str, Callable[[Message], Message]] = {
         "tool_calls": lambda m: _without(m, "tool_calls"),
         "tool_results": lambda m: {**m, "content": PROBE} if m["role"] == "tool" else m,

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import asdict, replace
@@ -16,7 +15,7 @@ from calibfeed.wire.recipes import refuse_unknown_fields
 from calibfeed_server import logs, metrics, valkey_link
 from calibfeed_server.rpc.auth import admin_only
 from calibfeed_server.serving import shares
-from calibfeed_server.serving.gathering import check_extra_tensor, gather
+from calibfeed_server.serving.gathering import Sizes, check_extra_tensor, gather
 from calibfeed_server.serving.holds import Holds
 from calibfeed_server.serving.ledger import Ask, Grant, Job, Ledger, Terms
 from calibfeed_server.serving.orders import Orders
@@ -49,14 +48,15 @@ class DeliveryRpcs:
     async def Fetch(self, request: fetch_pb2.FetchRequest, context: Any) -> AsyncIterator[bytes]:
         plan, position = self._check_fetch(request)
         with self._stream():
+            sizes = Sizes.for_stream(self._streams, dynamic=plan.dynamic)
             async with self._cache.reading(request.dataset_id, request.digest) as opened:
                 plan.check_table(opened.table.num_rows, position.row_offset)
                 _log_fetch(opened, plan, position, context)
                 share, opening = await self._choose(request, opened, plan, position)
                 vocab_size = opened.manifest["model"]["vocab_size"]
                 extras = set(request.extra_tensors)
-                blocks = gather(opened.table, share, plan.batch_size, extras, vocab_size)
-                messages = itertools.chain.from_iterable(map(encode_block, blocks))
+                blocks = gather(opened.table, share, plan.batch_size, extras, vocab_size, sizes)
+                messages = (each for block in blocks for each in encode_block(block, sizes.most))
                 for message in opened.table.guarded(messages):
                     metrics.SENT_BYTES.inc(len(message))
                     yield opening + message  # Joined, they parse as one message.

@@ -34,6 +34,7 @@ class UploadRpcs:
         check_size(first.size, "The file", self._settings)
         async with self._receiving.setdefault(check_digest(first.digest), asyncio.Lock()):
             if not await self._cache.in_thread(self._cache.uploads.has, first.digest):
+                await context.send_initial_metadata(())
                 await self._receive(first, pieces)
                 logs.event("uploaded", digest=first.digest, bytes=first.size, caller=context.peer())
                 await self._cache.grew(first.size)

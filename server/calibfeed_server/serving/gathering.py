@@ -1,6 +1,7 @@
 """A share's rows, taken from the table's memory map one message's worth at a time."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ check_extra_tensor = one_of("row_id", "is_repeat", "segments")
 # The first batch should not wait for the copying of many others.
 _FIRST_MESSAGE_BYTES = 16 * 1024
 
+# These double a stream's rate, and cost a few MiB while it stalls. So only the first few get them.
+_LARGE_MESSAGE_BYTES = 1024**2
+_FEW_STREAMS = 16
+
 # Bounds the arithmetic for one message, and its row lengths, when rows are very short.
 _MOST_ROWS = 4096
 
@@ -23,26 +28,45 @@ _MOST_ROWS = 4096
 _ROW_BYTES = 16
 
 
+@dataclass(frozen=True)
+class Sizes:
+    """Of a stream's messages, in bytes."""
+
+    first: int
+    most: int
+
+    @classmethod
+    def for_stream(cls, open_streams: int, *, dynamic: bool) -> "Sizes":
+        """A dynamic call is a few batches, which are best sent together."""
+        most = _LARGE_MESSAGE_BYTES if open_streams <= _FEW_STREAMS else MESSAGE_BYTES
+        return cls(most if dynamic else _FIRST_MESSAGE_BYTES, most)
+
+
 def gather(
-    table: Table, share: Share, batch_size: int, extras: Collection[str], vocab_size: int
+    table: Table,
+    share: Share,
+    batch_size: int,
+    extras: Collection[str],
+    vocab_size: int,
+    sizes: Sizes,
 ) -> Iterator[Block]:
     """Each block is whole batches, or else rows of a batch that is too large for one message."""
     id_type = np.dtype(np.uint16 if vocab_size <= 2**16 else np.int32)
     token_bytes = id_type.itemsize + (table.loss_mask is not None)
-    start, room = 0, _FIRST_MESSAGE_BYTES
+    start, room = 0, sizes.first
     while start < len(share.rows):
         rows = share.rows[start : start + _MOST_ROWS]
-        sizes = table.input_ids.lengths[rows] * token_bytes + _ROW_BYTES
-        ends = np.cumsum(sizes if table.packed is None else sizes + table.packed.lengths[rows])
+        own = table.input_ids.lengths[rows] * token_bytes + _ROW_BYTES
+        ends = np.cumsum(own if table.packed is None else own + table.packed.lengths[rows])
         stop = _whole_batches(start, ends, room, batch_size, len(share.rows))
         if stop <= start:
             batch_end = min(start - start % batch_size + batch_size, len(share.rows))
-            stop = min(start + max(1, int(ends.searchsorted(MESSAGE_BYTES, "right"))), batch_end)
+            stop = min(start + max(1, int(ends.searchsorted(sizes.most, "right"))), batch_end)
         continues = stop % batch_size != 0 and stop < len(share.rows)
         yield Block(
             stop - start, _tensors(table, share.part(start, stop), extras, id_type), continues
         )
-        start, room = stop, MESSAGE_BYTES
+        start, room = stop, sizes.most
 
 
 def _whole_batches(start: int, ends: Indexes, room: int, batch_size: int, total: int) -> int:

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from calibfeed.checks import changed_options, option_names, string, strings, suggestion
 from calibfeed.errors import InvalidRequest
 from calibfeed.recipe import Source
@@ -102,6 +100,8 @@ def _fold(name: str) -> str:
 
 
 def _load(path: Path) -> tuple[Preset, ...]:
+    import yaml  # A cache hit on a file needs no presets.
+
     try:
         return _parse(path, signature(path))
     except yaml.YAMLError as error:
@@ -116,7 +116,9 @@ def _load(path: Path) -> tuple[Preset, ...]:
 
 
 @functools.lru_cache(maxsize=8)
-def _parse(path: Path, _signature: tuple[int, ...]) -> tuple[Preset, ...]:
+def _parse(path: Path, _signature: str) -> tuple[Preset, ...]:
+    import yaml
+
     document = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     if not isinstance(document, dict) or not isinstance(document.get("presets"), dict):
         raise InvalidRequest("it needs a key `presets` that maps names to their options.")

@@ -6,14 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from calibfeed.wire.signatures import file_digest, signature_of
 
-def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    buffer = memoryview(bytearray(1 << 20))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-    return digest.hexdigest()
+__all__ = ["file_digest", "json_digest", "signature"]
 
 
 def json_digest(value: Any) -> str:
@@ -21,7 +16,5 @@ def json_digest(value: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def signature(path: Path | str) -> tuple[int, ...]:
-    """Changes whenever the file is written to or replaced."""
-    stat = os.stat(path)
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+def signature(path: Path | str) -> str:
+    return signature_of(os.stat(path))

@@ -16,7 +16,7 @@ from calibfeed_server.store.tables import Tables, not_found
 # Each costs a descriptor and a few numbers a row.
 _KEPT_OPEN = 64
 
-Signatures = dict[str, tuple[int, ...]]  # Of a table's files, by path.
+Signatures = dict[str, str]  # Of a table's files, by path.
 
 
 @dataclass(frozen=True)

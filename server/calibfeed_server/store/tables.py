@@ -117,7 +117,7 @@ class Tables:
 
     def touch(self, id: str) -> None:
         with contextlib.suppress(OSError):
-            os.utime(self.folder(id))
+            os.utime(f"{self.root}/{id}")
 
     def pin(self, id: str, pinned: bool) -> None:
         folder = self.folder(id)

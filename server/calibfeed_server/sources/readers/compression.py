@@ -13,7 +13,7 @@ from calibfeed_server.sources.readers.base import is_system_fault
 from calibfeed_server.sources.shard import Shard
 
 HEAD_BYTES = 64 * 1024
-CHUNK_BYTES = 256 * 1024
+CHUNK_BYTES = 512 * 1024
 
 _CODECS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd"}
 

@@ -1,0 +1,99 @@
+"""What the blocking and the asynchronous client both do."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from calibfeed.checks import flag, string, whole
+from calibfeed.connection import Connection
+from calibfeed.dataset import Description
+from calibfeed.errors import InvalidRequest
+from calibfeed.preparing import announce, is_preset, prepare
+from calibfeed.recipe import Recipe
+from calibfeed.recipe_files.record import RecordedRecipe, reproduce
+from calibfeed.staging.stage import anchor
+from calibfeed.transport.retries import Retrier
+from calibfeed.v1 import dataset_pb2
+
+D = TypeVar("D", bound=Description)
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A short name for a well-known data set."""
+
+    name: str
+    aliases: tuple[str, ...]
+    location: str
+    config: str
+    split: str
+    form: str
+
+
+@dataclass(frozen=True)
+class Collected:
+    """What `gc` removed, and what the cache still holds."""
+
+    dataset_ids: tuple[str, ...]
+    uploads: int
+    freed_bytes: int
+    used_bytes: int
+
+
+@dataclass(frozen=True)
+class Calls(Generic[D]):
+    """Every call of both clients. They differ in the `kind` of data set, and in who waits."""
+
+    connection: Connection
+    kind: type[D]
+
+    def prepare(self, recipe: Recipe, meanwhile: Callable[[], object] | None = None) -> D:
+        if not isinstance(recipe, Recipe):
+            raise InvalidRequest(
+                f"prepare takes a Recipe, not {recipe!r:.80}. Write Recipe(source, tokenizer=...), "
+                "or Recipe.load(path) for a recipe file."
+            )
+        self.connection.warm_up()
+        if isinstance(recipe, RecordedRecipe):
+            return reproduce(recipe, lambda plain: self._prepare(plain, meanwhile))
+        return self._prepare(recipe, meanwhile)
+
+    def _prepare(self, recipe: Recipe, meanwhile: Callable[[], object] | None) -> D:
+        anchored = anchor(recipe, functools.partial(is_preset, self.connection))
+        outcome = prepare(self.connection, anchored, meanwhile)
+        announce(outcome)
+        prepared = outcome.prepared
+        return self.kind(self.connection, prepared.dataset, anchored, prepared.cache_hit)
+
+    def dataset(self, id: str) -> D:
+        request = dataset_pb2.GetDatasetRequest(id=string("id", id))
+        return self.kind(self.connection, self.connection.call("GetDataset", request).dataset)
+
+    def datasets(self) -> list[D]:
+        def attempt(stub: Any, _: Retrier) -> list[D]:
+            request = dataset_pb2.ListDatasetsRequest()
+            responses = stub.ListDatasets(request, metadata=self.connection.metadata)
+            return [self.kind(self.connection, response.dataset) for response in responses]
+
+        return self.connection.retry(attempt)
+
+    def remove(self, id: str) -> str:
+        request = dataset_pb2.DeleteDatasetRequest(id=string("id", id))
+        return str(self.connection.call("DeleteDataset", request).id)
+
+    def pin(self, id: str, pinned: bool) -> D:
+        request = dataset_pb2.PinDatasetRequest(id=string("id", id), pinned=flag("pinned", pinned))
+        return self.kind(self.connection, self.connection.call("PinDataset", request).dataset)
+
+    def gc(self, max_bytes: int | None) -> Collected:
+        size = None if max_bytes is None else whole(0)("max_bytes", max_bytes)
+        request = dataset_pb2.CollectGarbageRequest(max_bytes=size)
+        done = self.connection.call("CollectGarbage", request)
+        return Collected(tuple(done.dataset_ids), done.uploads, done.freed_bytes, done.used_bytes)
+
+    def presets(self) -> list[Preset]:
+        found = self.connection.call("ListPresets", dataset_pb2.ListPresetsRequest()).presets
+        return [
+            Preset(p.name, tuple(p.aliases), p.location, p.config, p.split, p.form) for p in found
+        ]

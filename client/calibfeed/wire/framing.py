@@ -1,0 +1,82 @@
+"""A FetchResponse's tensor data, framed by hand: protobuf would copy it thrice, and twice again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from calibfeed.v1 import fetch_pb2
+
+_TENSORS = fetch_pb2.FetchResponse.TENSORS_FIELD_NUMBER
+_DATA = fetch_pb2.Tensor.DATA_FIELD_NUMBER
+
+_VARINT, _DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+
+
+def framed(head: fetch_pb2.Tensor, data: Any) -> list[Any]:
+    """The parts of one entry of FetchResponse.tensors."""
+    start = head.SerializeToString() + _prefix(_DATA, len(data))
+    return [_prefix(_TENSORS, len(start) + len(data)), start, data]
+
+
+def _prefix(field: int, length: int) -> bytes:
+    """The tag of a length-delimited field numbered below 16, and its length as a varint."""
+    prefix = bytearray([field << 3 | _DELIMITED])
+    while length > 0x7F:
+        prefix.append(length & 0x7F | 0x80)
+        length >>= 7
+    prefix.append(length)
+    return bytes(prefix)
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    """A response. Each tensor's data stays where it arrived, and protobuf parses all else."""
+
+    response: fetch_pb2.FetchResponse
+    tensors: list[tuple[fetch_pb2.Tensor, memoryview]]
+
+    @classmethod
+    def parse(cls, message: bytes) -> "Received":
+        rest, entries = _without(memoryview(message), _TENSORS)
+        tensors = []
+        for entry in entries:
+            head, data = _without(entry, _DATA)
+            tensors.append((fetch_pb2.Tensor.FromString(head), data[-1] if data else entry[:0]))
+        return cls(fetch_pb2.FetchResponse.FromString(rest), tensors)
+
+
+def _without(message: memoryview, field: int) -> tuple[bytes, list[memoryview]]:
+    """The message without a length-delimited field, and that field's values."""
+    rest, values = [], []
+    for tag, start, value, end in _fields(message):
+        if tag == field << 3 | _DELIMITED:
+            values.append(message[value:end])
+        else:
+            rest.append(message[start:end])
+    return b"".join(rest), values
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
+    """Each field's tag, and where it starts, where its value does, and where it ends."""
+    end = 0
+    while (start := end) < len(message):
+        tag, value = _varint(message, start)
+        if tag & 7 == _DELIMITED:
+            length, value = _varint(message, value)
+            end = value + length
+        else:
+            end = (
+                _varint(message, value)[1] if tag & 7 == _VARINT else value + _FIXED_BYTES[tag & 7]
+            )
+        if end > len(message):
+            raise ValueError("The message is cut off.")
+        yield tag, start, value, end
+
+
+def _varint(message: memoryview, at: int) -> tuple[int, int]:
+    number = shift = 0
+    while message[at] > 0x7F:
+        number |= (message[at] & 0x7F) << shift
+        at, shift = at + 1, shift + 7
+    return number | message[at] << shift, at + 1

@@ -1,0 +1,19 @@
+"""How client and server know a file: by its digest, and by what the file system says of it."""
+
+import hashlib
+import os
+from pathlib import Path
+
+
+def signature_of(stat: os.stat_result) -> str:
+    """Changes whenever the file is written to or replaced."""
+    return f"{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    buffer = memoryview(bytearray(1 << 20))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
