@@ -38,6 +38,8 @@ def main(groups: tuple[str, ...], corpus: Path | None, repeats: int, quick: bool
             click.echo(results.table(group, rows, judged=not quick))
             if not quick:
                 results.save(group, rows)
+    if not (quick or groups):
+        click.echo(f"\nThe chart is {importlib.import_module('benchmarks.chart').draw()}.")
 
 
 def _level_the_field() -> None:

@@ -93,6 +93,26 @@ def mllama(folder):
     return _saved(MllamaProcessor, folder, *parts, media="<|image|>")
 
 
+def janus(folder):
+    """It pads on the left, whatever its tokenizer says."""
+    from transformers import JanusImageProcessorPil, JanusProcessor
+
+    tokens = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
+    parts = (JanusImageProcessorPil(size={"height": 32, "width": 32}), _tokenizer(tokens))
+    return _saved(JanusProcessor, folder, *parts, media="<soft>", num_image_tokens=4)
+
+
+def kosmos(folder):
+    """It needs torch, and has no chat template."""
+    from transformers import Kosmos2_5ImageProcessorPil, Kosmos2_5Processor
+
+    tokenizer = _tokenizer({"boi_token": "<image>", "eoi_token": "</image>", "image_token": "<s>"})
+    made = Kosmos2_5Processor(Kosmos2_5ImageProcessorPil(), tokenizer, num_image_tokens=4)
+    made.tokenizer.chat_template = None
+    made.save_pretrained(folder)
+    return made
+
+
 def qwen_audio(folder):
     from transformers import Qwen2AudioProcessor, WhisperFeatureExtractor
 

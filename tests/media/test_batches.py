@@ -73,6 +73,22 @@ def test_a_way_of_batching_that_cannot_be_repeated_leaves_batches_of_one(prepare
 
 
 @pytest.mark.slow
+def test_a_processor_s_own_padding_side_holds(prepare, tmp_path):
+    reference, chats = media.janus(tmp_path), [CHATS[0], CHATS[3]]
+    [batch] = prepare([{"messages": messages} for messages in chats], tmp_path).numpy(batch_size=2)
+    assert_same(batch, own_batch(reference, chats))
+    assert (reference.tokenizer.padding_side, batch["attention_mask"][0, 0]) == ("right", 0)
+
+
+@pytest.mark.slow
+def test_a_processor_that_needs_torch_gets_it(prepare, tmp_path):
+    reference = media.kosmos(tmp_path)
+    [batch] = prepare([{"image": picture(0), "caption": "Noise."}], tmp_path).numpy()
+    own = reference(text=["Noise."], images=[[picture(0)]], return_tensors="pt")
+    assert_same(batch, {name: tensor.numpy() for name, tensor in own.items()})
+
+
+@pytest.mark.slow
 def test_chats_with_audio_parts(prepare, tmp_path):
     reference = media.qwen_audio(tmp_path)
     clips = [tone(440), tone(880, 1.2), tone(220, 0.3)]

@@ -37,7 +37,9 @@ def test_every_tensor_comes_back_bit_for_bit():
 
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_normalised_pixels_take_a_byte_each(channels_last):
-    levels = np.random.default_rng(0).integers(0, 256, (2, 224, 224, 3))
+    levels = np.random.default_rng(0).integers(0, 256, (8, 224, 224, 3))
     pixels = ((levels / 255 - [0.48, 0.46, 0.41]) / [0.27, 0.26, 0.28]).astype(np.float32)
-    packed = compact(pixels if channels_last else pixels.transpose(0, 3, 1, 2))
+    pixels = pixels if channels_last else pixels.transpose(0, 3, 1, 2)
+    packed = compact(pixels)
+    assert np.array_equal(decode_row(encode_row({"a": packed}))["a"].expand(), pixels)
     assert packed.nbytes == pixels.size + 3 * 256 * 4

@@ -22,6 +22,7 @@ PACKED = "packed"
 _ALIGNMENT = 8
 # Indexes are widened before each lookup, and so many of them stay in the processor's cache.
 _LOOKUP_CELLS = 1 << 15
+_PAIRED_CELLS = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +76,14 @@ def _expand_runs(flat: Array, values: Array, repeated: Array, counts: Array) -> 
 
 
 def _expand_palette(flat: Array, palettes: Array, indexes: Array) -> None:
+    in_pairs = indexes.itemsize == 1 and flat.itemsize <= 4 and indexes.shape[2] % 2 == 0
+    if in_pairs and indexes.size >= _PAIRED_CELLS and palettes.shape[1] == 256:
+        # A palette of all pairs halves the lookups, which are most of an image's cost here.
+        pairs = np.empty((len(palettes), 256, 256, 2), flat.dtype)
+        pairs[..., 0], pairs[..., 1] = palettes[:, None, :], palettes[:, :, None]
+        wide = f"u{2 * flat.itemsize}"
+        palettes = pairs.reshape(len(palettes), -1).view(wide)
+        flat, indexes = flat.view(wide), indexes.view("<u2")
     cells = flat.reshape(indexes.shape)
     firsts = np.arange(len(palettes), dtype=np.intp)[:, None] * palettes.shape[1]
     step = max(1, _LOOKUP_CELLS // indexes[0].size)

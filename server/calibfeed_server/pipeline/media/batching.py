@@ -29,7 +29,7 @@ class Batching:
         self._processor = processor
         self._template = template
         self._options = options
-        self._left = template.tokenizer.reference.padding_side == "left"
+        self.left = template.tokenizer.reference.padding_side == "left"
 
     def find(self, kinds: Collection[str], *, with_text: bool) -> tuple[str, dict[str, Rule]]:
         """The name under which the model takes the tokens, and the other tensors' rules."""
@@ -76,11 +76,12 @@ class Batching:
     def _rules(self, rows: list[tuple[Prompt, Outputs]], name: str) -> Iterator[tuple[str, Rule]]:
         _, ids, batch = split_tokens(self._together([prompt for prompt, _ in rows], name))
         lengths = [outputs[name].shape[1] for _, outputs in rows]
-        for padded, (_, outputs), length in zip(ids, rows, lengths, strict=True):
-            if not np.array_equal(
-                padded[-length:] if self._left else padded[:length], *outputs[name]
-            ):
-                return
+        pairs = [(padded, outputs[name][0]) for padded, (_, outputs) in zip(ids, rows, strict=True)]
+        # A processor may have a side of its own, whatever its tokenizer says.
+        sides = (side for side in (self.left, not self.left) if _padded_on(side, pairs))
+        if (left := next(sides, None)) is None:
+            return
+        self.left = left
         for key, expected in batch.items():
             own = [outputs.get(key) for _, outputs in rows]
             # The table holds nothing for a row of text.
@@ -100,7 +101,7 @@ class Batching:
 
         def batch(padding: float) -> Array:
             padded = dataclasses.replace(rule, padding=padding)
-            joined = combine("", padded, rows, lengths, self._left)
+            joined = combine("", padded, rows, lengths, self.left)
             return np.empty(0) if joined is None else joined
 
         zeros = batch(0)
@@ -123,6 +124,13 @@ _REFUSALS = (
     InvalidRequest,
     BadRecord,
 )
+
+
+def _padded_on(left: bool, pairs: list[tuple[Array, Array]]) -> bool:
+    return all(
+        np.array_equal(padded[-len(own) :] if left else padded[: len(own)], own)
+        for padded, own in pairs
+    )
 
 
 def _candidates(

@@ -76,4 +76,5 @@ class Census:
             )
         # A tensor without a rule cannot be batched.
         tensors = self._names | {key: dataclasses.asdict(rule) for key, rule in rules.items()}
-        return {"tokens_name": name, "tensors": tensors}
+        side = "left" if self._batching.left else "right"
+        return {"tokens_name": name, "tensors": tensors, "padding_side": side}

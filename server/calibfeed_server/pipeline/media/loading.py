@@ -123,6 +123,8 @@ def _explained(error: Exception, where: str) -> str:
     if not (needed := _missing_libraries(error)):
         detail = " ".join(str(error).replace(where, "its files").split())[:300]
         return f"The processor cannot be loaded by transformers: {detail.rstrip('.')}."
-    if absent := [name for name in needed if library_version(name) is None]:
-        return f"This processor needs {' and '.join(absent)} on the server. Install that there."
-    raise NeedsTorch
+    # transformers may name torchvision for one of its backends, where torch alone would do.
+    if library_version("torch") and not is_importable("torch"):
+        raise NeedsTorch
+    absent = [name for name in needed if library_version(name) is None]
+    return f"This processor needs {' and '.join(absent)} on the server. Install that there."
