@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 # Large enough that the work for each message is small beside its copying. Small enough that a
 # stalled stream, which holds a few copies of one message, costs the server under 1 MiB.
-MESSAGE_BYTES = 256 * 1024
+MESSAGE_BYTES = 384 * 1024
 
 
 @dataclass(frozen=True, slots=True)

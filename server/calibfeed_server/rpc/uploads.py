@@ -52,8 +52,10 @@ class UploadRpcs:
                     raise InvalidRequest(f"The upload is longer than its {first.size:,} bytes.")
                 metrics.RECEIVED_BYTES.inc(len(data))
                 # The next piece arrives while this one is hashed and written.
-                _, piece = await asyncio.gather(
-                    asyncio.to_thread(incoming.write, data), _next_piece(rest)
+                _, _, piece = await asyncio.gather(
+                    asyncio.to_thread(incoming.count, data),
+                    asyncio.to_thread(incoming.store, data),
+                    _next_piece(rest),
                 )
             await self._cache.in_thread(incoming.commit, first.digest)
 

@@ -122,9 +122,16 @@ class Incoming:
         self._hash = hashlib.sha256()
 
     def write(self, data: bytes) -> None:
+        self.count(data)
+        self.store(data)
+
+    def count(self, data: bytes) -> None:
+        """With `store`, the halves of `write`, which may run side by side."""
         self.size += len(data)
         check_size(self.size, "The file", self._uploads.settings)
         self._hash.update(data)
+
+    def store(self, data: bytes) -> None:
         self._file.write(data)
 
     def finish(self, expected: str | None) -> tuple[Path, str]:
