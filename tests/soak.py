@@ -179,7 +179,8 @@ def main():
         used = soak.run()
         for event, name in EVENTS.items():
             soak.count(name, len(soak.steady.events(event) + soak.victim.events(event)))
-        problems = ["an internal error"] * ("Traceback" in soak.steady.log() + soak.victim.log())
+        _, found, rest = (soak.steady.log() + soak.victim.log()).partition("Traceback")
+        problems = [f"an internal error: {found}{rest[:3000]}"] if found else []
     warm_up = time.monotonic() - started - seconds
     print(f"{seconds:.0f} s, and {warm_up:.0f} s to warm up and stop, on {os.cpu_count()} cores")
     print("no wrong batch, no row lost or repeated")

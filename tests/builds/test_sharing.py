@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import calibfeed
+from calibfeed.recipe import FITS
 from harness.jobs import (
     all_of,
     chat_recipe,
@@ -21,6 +22,8 @@ from harness.jobs import (
     token_file,
     until_stage,
 )
+from harness.manual import write_corpus
+from harness.models import SMOL
 from harness.server import wait_for
 
 pytestmark = pytest.mark.slow
@@ -170,3 +173,20 @@ fcntl.flock = flock
         assert list(pool.map(fetch, servers)) == [rows, rows]
     assert all("File locks do not work" in server.log() for server in servers)
     assert len(list((cache / "tables").iterdir())) == 1
+
+
+def test_tables_do_not_depend_on_the_number_of_workers_or_threads(start_server, tmp_path):
+    corpus = write_corpus(tmp_path / "corpus.jsonl")
+    recipes = [
+        calibfeed.Recipe(corpus, tokenizer=SMOL, num_samples=40, seq_len=64, fit=fit, seed=seed)
+        for seed, fit in enumerate(FITS[:4] * 2)
+    ]
+
+    def tables(workers):
+        server = start_server(workers=workers, env={"RAYON_NUM_THREADS": str(workers)})
+        with ThreadPoolExecutor(len(recipes)) as pool:
+            built = list(pool.map(calibfeed.Client(server.address).prepare, recipes))
+        assert (len(server.workers()) > 1) == (workers > 1)
+        return [(each.id, each.digest, each.manifest["report"]) for each in built]
+
+    assert tables(1) == tables(3)

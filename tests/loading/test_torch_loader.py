@@ -223,6 +223,7 @@ def test_2000_abandoned_passes_leave_nothing_on_either_side(server, start_server
     loaders = [
         table.loader(prefetch=500),
         table.loader(prefetch=0),
+        table.loader(),
         table.loader(**dynamic(prefetch=200)),
     ]
     sides = [psutil.Process(), psutil.Process(own.process.pid)]
