@@ -1,13 +1,19 @@
 """Whole or absent: through SIGKILL, a full disk and damaged files."""
 
+import operator
 import os
+import pickle
 import random
 import signal
 import subprocess
+import sys
+import types
 
 import pytest
 
 import calibfeed
+from calibfeed_server.builds import worker
+from calibfeed_server.settings import Settings
 from harness.jobs import all_of, python_hook, rows_of, stored_files, token_file
 from harness.stored import flip_byte
 
@@ -143,3 +149,15 @@ def test_a_flipped_byte_in_any_stored_file_is_mended_by_the_next_call(start_serv
     server.start()
     assert rows_of(client.prepare(all_of(tmp_path / "rows.jsonl"))) == rows
     assert len(server.events("table_damaged")) == 3
+
+
+def test_a_worker_whose_server_has_gone_ends_without_a_traceback(tmp_path):
+    """Its standard input stays open, as it seems to for a moment on a busy machine."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-m", worker.__name__], **pipes) as process:
+        process.stdout.close()
+        for value in (Settings(cache_dir=tmp_path), types.SimpleNamespace(run=operator.is_)):
+            data = pickle.dumps(value)
+            process.stdin.write(len(data).to_bytes(8, "little") + data)
+        process.stdin.flush()
+        assert (process.wait(), b"Traceback" in process.stderr.read()) == (0, False)

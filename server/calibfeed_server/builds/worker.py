@@ -6,13 +6,14 @@ Answers are JSON, so that nothing a build does can run code in the server.
 
 import gc
 import json
+import logging
 import os
 import pickle
 import queue
 import sys
 import threading
 import time
-from typing import Any, TextIO
+from typing import Any, NoReturn, TextIO
 
 WITH_TORCH = "--with-torch"
 
@@ -28,13 +29,22 @@ def _read_tasks(tasks: "queue.SimpleQueue[Any]") -> None:
         os._exit(0)
 
 
+def _end_without_server() -> NoReturn:
+    """A build can meet the server's death before `_read_tasks` does. It is not the build's fault."""
+    logging.getLogger("calibfeed_server").info("A worker ends, since its server has.")
+    os._exit(0)
+
+
 class _Answers:
     def __init__(self, pipe: TextIO) -> None:
         self._pipe = pipe
         self._next_progress = 0.0
 
     def send(self, **message: Any) -> None:
-        print(json.dumps(message), file=self._pipe, flush=True)
+        try:
+            print(json.dumps(message), file=self._pipe, flush=True)
+        except BrokenPipeError:
+            _end_without_server()
 
     def progress(self, rows_kept: int, rows_read: int) -> None:
         if time.monotonic() >= self._next_progress:
@@ -43,6 +53,7 @@ class _Answers:
 
 
 def main() -> None:
+    server = os.getppid()
     answers = _Answers(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # A library that prints must not write among the answers.
     tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -74,6 +85,8 @@ def main() -> None:
         except NeedsTorch:
             answers.send(needs_torch=True)
         except Exception as error:
+            if os.getppid() != server:  # Another server may have swept its files away by now.
+                _end_without_server()
             failure = failures.typed(error)
             answers.send(error=errors.kind_of(failure).__name__, message=str(failure))
 
