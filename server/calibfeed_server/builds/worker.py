@@ -30,7 +30,7 @@ def _read_tasks(tasks: "queue.SimpleQueue[Any]") -> None:
 
 
 def _end_without_server() -> NoReturn:
-    """A build can meet the server's death before `_read_tasks` does. It is not the build's fault."""
+    """A build can meet the server's death before `_read_tasks` does."""
     logging.getLogger("calibfeed_server").info("A worker ends, since its server has.")
     os._exit(0)
 
