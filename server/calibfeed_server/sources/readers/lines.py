@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from calibfeed_server.sources.readers.json_values import parse_json
 from calibfeed_server.sources.readers.spans import Piece, SpanReader, Spans
 
 _END_OF_FILE = b"\x1a"  # Left by DOS tools.
+_LONG_LINE_BYTES = 2048
 
 
 def whole_lines(
@@ -19,25 +21,37 @@ def whole_lines(
     waiting: list[bytes] = []
     waiting_size = 0
     for chunk in chunks:
-        ends = np.flatnonzero(np.frombuffer(chunk, np.uint8) == 10)
-        if not len(ends):
+        if not len(ends := _line_feeds(chunk)):
             waiting.append(chunk)
             waiting_size += len(chunk)
             check_size(waiting_size, line)
             continue
-        ends += waiting_size
-        block = b"".join([*waiting, chunk])
-        spans = np.empty((len(ends), 3), np.int64)
-        spans[0, 0] = 0
-        spans[1:, 0] = ends[:-1] + 1
-        spans[:, 1] = ends - spans[:, 0]
-        spans[:, 2] = np.arange(line, line + len(ends))
+        # Only the line that began in an earlier chunk is copied.
+        first = b"".join([*waiting, chunk[: ends[0] + 1]])
+        yield offset, first, np.array([[0, len(first) - 1, line]], np.int64)
+        offset += waiting_size
+        spans = np.empty((len(ends) - 1, 3), np.int64)
+        spans[:, 0] = ends[:-1] + 1
+        spans[:, 1] = ends[1:] - spans[:, 0]
+        spans[:, 2] = np.arange(line + 1, line + len(ends))
+        yield offset, chunk, spans
         used = int(ends[-1]) + 1
-        yield offset, block, spans
         offset, line = offset + used, line + len(ends)
-        waiting, waiting_size = [block[used:]], len(block) - used
+        waiting, waiting_size = [chunk[used:]], len(chunk) - used
     if last := b"".join(waiting).removesuffix(_END_OF_FILE):
         yield offset, last, np.array([[0, len(last), line]], np.int64)
+
+
+def _line_feeds(chunk: bytes) -> NDArray[np.int64]:
+    """`find` skips through long lines far faster than NumPy, but costs a call for each."""
+    ends: list[int] = []
+    end = -1
+    for _ in range(len(chunk) // _LONG_LINE_BYTES):
+        if (end := chunk.find(10, end + 1)) < 0:
+            return np.array(ends, np.int64)
+        ends.append(end)
+    rest = np.flatnonzero(np.frombuffer(chunk, np.uint8, offset=end + 1) == 10) + (end + 1)
+    return np.concatenate([np.array(ends, np.int64), rest])
 
 
 def each_line(chunks: Iterator[bytes], check_size: Callable[[int, int], None]) -> Iterator[Piece]:
