@@ -48,7 +48,7 @@ def audit(event, args):
         step("publish")
 
 from calibfeed_server.store import manifest, table, uploads
-before(uploads.Incoming, "write", "upload")
+before(uploads.Incoming, "store", "upload")
 before(uploads.Incoming, "commit", "upload")
 before(uploads.Uploads, "adopt", "upload")
 before(table.TableWriter, "append", "build")
