@@ -7,7 +7,7 @@ import sys
 import click
 
 from calibfeed.errors import CalibfeedError
-from calibfeed_server import flags, logs
+from calibfeed_server import allocator, flags, logs
 
 
 @click.command(params=flags.options(), context_settings={"help_option_names": ["-h", "--help"]})
@@ -25,6 +25,7 @@ def main(context: click.Context, /, **_: object) -> None:
     # The server does no linear algebra, and starts its workers without keeping gRPC in them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    allocator.keep_freed_memory()
 
     gc.disable()  # Imports make many objects and no garbage.
     import uvloop

@@ -1,0 +1,22 @@
+"""Has glibc keep the memory of a few messages, where it would return each one's to the kernel."""
+
+import contextlib
+import ctypes
+import os
+
+# From malloc.h.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+# Above the size of a message, so that each reuses the pages of the one before.
+_LARGEST_FROM_HEAP = 4 * 1024**2
+_MOST_KEPT = 16 * 1024**2
+
+
+def keep_freed_memory() -> None:
+    """Faulting pages in again costs a stream up to two fifths of the server's CPU time."""
+    if {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"} & os.environ.keys():
+        return
+    with contextlib.suppress(AttributeError):  # Other C libraries need not have it.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
+        mallopt(_TRIM_THRESHOLD, _MOST_KEPT)
