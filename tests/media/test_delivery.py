@@ -67,6 +67,18 @@ def test_rows_of_many_megabytes_survive_a_broken_stream(start_server, qwen, tmp_
             server.start()
 
 
+def test_a_kept_image_stays_whole_while_dropped_ones_lend_their_memory(prepare, qwen, tmp_path):
+    folder, reference = qwen
+    size, kept = (560, 560), {}
+    for seed, batch in enumerate(prepare(captioned(tmp_path / "six", 6, *size), folder).loader()):
+        expected = own_batch(reference, [own_chat(seed, *size)])
+        assert_same(batch, expected)
+        assert batch["pixel_values"].nbytes > 4 * 1024**2
+        if seed in (1, 4):
+            kept[seed] = batch["pixel_values"][5:], expected["pixel_values"][5:]
+    assert [np.array_equal(*pair) for pair in kept.values()] == [True, True]
+
+
 def test_layouts_and_repeats_carry_the_images_along(prepare, qwen, tmp_path):
     folder, reference = qwen
     dataset = prepare(captioned(tmp_path / "five", 5), folder)

@@ -10,6 +10,7 @@ from calibfeed.loading.base_loader import BaseLoader, Tally
 from calibfeed.loading.feed import Feed
 from calibfeed.loading.options import LoaderOptions
 from calibfeed.loading.placement import Batch, as_arrays, as_tensors
+from calibfeed.loading.spares import Spares
 from calibfeed.loading.transfer import Transfer
 from calibfeed.transport.cancellation import in_thread
 from calibfeed.wire.blocks import Block
@@ -26,11 +27,12 @@ class AsyncLoader(BaseLoader):
         return self._read_async(*self._begin())
 
     async def _read_async(self, transfer: Transfer, tally: Tally) -> AsyncIterator[Batch]:
+        spares = Spares()
         while not transfer.done:
             try:
                 async with aclosing(_fetch(transfer)) as blocks:
                     async for block in blocks:
-                        for batch in self._hand_out(block, transfer, tally, self._place):
+                        for batch in self._hand_out(block, transfer, tally, self._place, spares):
                             yield batch
             except grpc.RpcError as error:
                 if (seconds := transfer.failed(error)) is None:

@@ -11,6 +11,7 @@ from calibfeed.loading.collation import Collator
 from calibfeed.loading.feed import Feed
 from calibfeed.loading.options import LoaderOptions
 from calibfeed.loading.placement import Batch, Place
+from calibfeed.loading.spares import Spares
 from calibfeed.loading.state import decode_state, encode_state
 from calibfeed.loading.streaming import stream_blocks
 from calibfeed.loading.transfer import Transfer
@@ -97,14 +98,14 @@ class BaseLoader:
         self._job_token = token
 
     def _hand_out(
-        self, block: Block, transfer: Transfer, tally: Tally, place: Place
+        self, block: Block, transfer: Transfer, tally: Tally, place: Place, spares: Spares
     ) -> Iterator[Batch]:
         if self._may_warn and transfer.summary:
             summary, transfer.summary = transfer.summary, None
             if warning := self._collator.warning(summary):
                 self._may_warn = False
                 warnings.warn(warning, stacklevel=3)
-        for arrays in self._collator.batches(block):
+        for arrays in self._collator.batches(block, spares):
             batch = place(arrays)
             tally.handed += 1
             yield batch
@@ -115,7 +116,8 @@ class BaseLoader:
             self._start = Position(epoch=tally.start.epoch)
 
     def _read(self, transfer: Transfer, tally: Tally, place: Place) -> Generator[Batch, None, None]:
+        spares = Spares()
         with closing(stream_blocks(transfer, self._options)) as blocks:
             for block in blocks:
-                yield from self._hand_out(block, transfer, tally, place)
+                yield from self._hand_out(block, transfer, tally, place, spares)
         self._finish(tally)

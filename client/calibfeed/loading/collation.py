@@ -1,4 +1,4 @@
-"""Blocks of unpadded rows become batches. Every array that leaves here owns its memory."""
+"""Blocks of unpadded rows become batches. No two live arrays from here share memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from calibfeed.errors import InvalidRequest
 from calibfeed.loading.media import MediaCollator
 from calibfeed.loading.options import LoaderOptions
+from calibfeed.loading.spares import Spares
 from calibfeed.wire.blocks import Block, Summary, Tensor
 from calibfeed.wire.packed import PACKED
 
@@ -94,7 +95,7 @@ class Collator:
             return f"Cutting batches to their shortest row loses {part:.1%} of the tokens. {remedy}"
         return None
 
-    def batches(self, block: Block) -> Iterator[Arrays]:
+    def batches(self, block: Block, spares: Spares) -> Iterator[Arrays]:
         known = {"input_ids", "loss_mask", PACKED, *self.extra_tensors}
         if unknown := block.tensors.keys() - known:
             raise InvalidRequest(
@@ -117,7 +118,7 @@ class Collator:
             rows = slice(first, first + size)
             batch = self._batch(tensors, positions, own, rows, slice(start, end))
             if self._media:
-                batch = self._media.complete(batch, tensors[PACKED], rows, own)
+                batch = self._media.complete(batch, tensors[PACKED], rows, own, spares.empty)
             yield batch
 
     def _batch(

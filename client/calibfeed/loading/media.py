@@ -7,7 +7,7 @@ import numpy as np
 from calibfeed.errors import InvalidRequest
 from calibfeed.loading.options import LoaderOptions
 from calibfeed.wire.blocks import Tensor
-from calibfeed.wire.combining import Rule, combine
+from calibfeed.wire.combining import Empty, Rule, combine
 from calibfeed.wire.packed import Array, decode_row
 
 
@@ -28,7 +28,7 @@ class MediaCollator:
             )
 
     def complete(
-        self, batch: dict[str, Array], packed: Tensor, rows: slice, lengths: list[int]
+        self, batch: dict[str, Array], packed: Tensor, rows: slice, lengths: list[int], empty: Empty
     ) -> dict[str, Array]:
         if self._tokens_name != "input_ids":  # A speech model takes its transcript as labels.
             del batch["attention_mask"]
@@ -41,7 +41,8 @@ class MediaCollator:
         ]
         for name in dict.fromkeys([*self._rules, *(name for row in own for name in row)]):
             rule = self._rules.get(name, Rule("concatenate"))  # Without one, the row is alone.
-            tensor = combine(name, rule, [row.get(name) for row in own], lengths, self._left)
+            parts = [row.get(name) for row in own]
+            tensor = combine(name, rule, parts, lengths, self._left, empty)
             if tensor is not None:
                 batch.setdefault(name, tensor)
         return batch

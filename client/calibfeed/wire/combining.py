@@ -3,13 +3,16 @@
 The server finds each rule by comparing what `combine` gives with the processor's own batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from calibfeed.errors import InvalidRequest
 from calibfeed.wire.packed import Array, Packed
+
+Empty = Callable[[tuple[int, ...], Any], Array]
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,12 @@ class Rule:
 
 
 def combine(
-    name: str, rule: Rule, rows: Sequence[Packed | None], lengths: Sequence[int], left: bool
+    name: str,
+    rule: Rule,
+    rows: Sequence[Packed | None],
+    lengths: Sequence[int],
+    left: bool,
+    empty: Empty = np.empty,
 ) -> Array | None:
     """`lengths` are the rows' numbers of tokens. None if this batch has no such tensor."""
     present = [row for row in rows if row is not None]
@@ -42,12 +50,14 @@ def combine(
         nothing = Packed.plain(np.empty((1, *[0] * (len(present[0].shape) - 1)), dtype))
         rows = [row or nothing for row in rows]
     joined = [row for row in rows if row is not None]
-    return _join(name, joined, rule.padding, left and rule.kind == "tokens")
+    return _join(name, joined, rule.padding, left and rule.kind == "tokens", empty)
 
 
-def _join(name: str, rows: list[Packed], padding: float | None, left: bool) -> Array:
+def _join(name: str, rows: list[Packed], padding: float | None, left: bool, empty: Empty) -> Array:
     if len(rows) == 1:
-        return rows[0].expand()
+        batch = empty(rows[0].shape, rows[0].dtype)
+        rows[0].expand_into(batch)
+        return batch
     shapes = {row.shape[1:] for row in rows}
     if len(shapes) > 1 and (padding is None or len(set(map(len, shapes))) > 1):
         raise InvalidRequest(
@@ -55,7 +65,7 @@ def _join(name: str, rows: list[Packed], padding: float | None, left: bool) -> A
             "the processor was not seen to pad it. Use batch_size=1."
         )
     largest = tuple(map(max, zip(*shapes, strict=True)))
-    batch = np.empty((sum(row.shape[0] for row in rows), *largest), rows[0].dtype)
+    batch = empty((sum(row.shape[0] for row in rows), *largest), rows[0].dtype)
     end = 0
     for row in rows:
         start, end = end, end + row.shape[0]
