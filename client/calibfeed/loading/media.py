@@ -7,8 +7,8 @@ import numpy as np
 from calibfeed.errors import InvalidRequest
 from calibfeed.loading.options import LoaderOptions
 from calibfeed.wire.blocks import Tensor
-from calibfeed.wire.combining import Empty, Rule, combine
-from calibfeed.wire.packed import Array, decode_row
+from calibfeed.wire.combining import Rule, combine
+from calibfeed.wire.packed import Array, Empty, decode_row
 
 
 class MediaCollator:

@@ -3,16 +3,13 @@
 The server finds each rule by comparing what `combine` gives with the processor's own batch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from calibfeed.errors import InvalidRequest
-from calibfeed.wire.packed import Array, Packed
-
-Empty = Callable[[tuple[int, ...], Any], Array]
+from calibfeed.wire.packed import Array, Empty, Packed
 
 
 @dataclass(frozen=True)
@@ -55,9 +52,7 @@ def combine(
 
 def _join(name: str, rows: list[Packed], padding: float | None, left: bool, empty: Empty) -> Array:
     if len(rows) == 1:
-        batch = empty(rows[0].shape, rows[0].dtype)
-        rows[0].expand_into(batch)
-        return batch
+        return rows[0].expand(empty)
     shapes = {row.shape[1:] for row in rows}
     if len(shapes) > 1 and (padding is None or len(set(map(len, shapes))) > 1):
         raise InvalidRequest(

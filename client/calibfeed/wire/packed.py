@@ -5,7 +5,7 @@ docs/media.md describes the bytes.
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from calibfeed.errors import InvalidRequest
 
 Array = NDArray[Any]
+Empty = Callable[[tuple[int, ...], Any], Array]
 
 # The name of the table's column and of the wire's tensor.
 PACKED = "packed"
@@ -50,8 +51,8 @@ class Packed:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
-    def expand(self) -> Array:
-        array = np.empty(self.shape, self.dtype)
+    def expand(self, empty: Empty = np.empty) -> Array:
+        array = empty(self.shape, self.dtype)
         self.expand_into(array)
         return array
 
