@@ -41,7 +41,9 @@ def imported_packages(folder):
     return names - sys.stdlib_module_names - {"calibfeed", "calibfeed_server"}
 
 
-@pytest.mark.parametrize(("folder", "extras"), [("client", "torch"), ("server", "cluster,media")])
+@pytest.mark.parametrize(
+    ("folder", "extras"), [("client", "torch,openai"), ("server", "cluster,media,ray")]
+)
 def test_every_package_that_we_import_is_declared(folder, extras):
     providers = packages_distributions()
     ours = declared(extras)
@@ -54,7 +56,7 @@ def test_every_package_that_we_import_is_declared(folder, extras):
     assert undeclared <= {"mistral_common"}
 
 
-@pytest.mark.parametrize(("lock", "extras"), [("dev", "all"), ("server", "cluster,media")])
+@pytest.mark.parametrize(("lock", "extras"), [("dev", "all,ray"), ("server", "cluster,media")])
 def test_the_locks_meet_what_we_declare(lock, extras):
     path = LOCKS / f"{lock}.txt"
     locked = {pin.name: next(iter(pin.specifier)).version for pin in pins(path) if applies(pin)}

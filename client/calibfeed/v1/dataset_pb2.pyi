@@ -39,12 +39,14 @@ class UploadResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class PrepareRequest(_message.Message):
-    __slots__ = ("recipe", "pipeline_version")
+    __slots__ = ("recipe", "pipeline_version", "launch")
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
     recipe: _recipe_pb2.Recipe
     pipeline_version: int
-    def __init__(self, recipe: _Optional[_Union[_recipe_pb2.Recipe, _Mapping]] = ..., pipeline_version: _Optional[int] = ...) -> None: ...
+    launch: str
+    def __init__(self, recipe: _Optional[_Union[_recipe_pb2.Recipe, _Mapping]] = ..., pipeline_version: _Optional[int] = ..., launch: _Optional[str] = ...) -> None: ...
 
 class PrepareResponse(_message.Message):
     __slots__ = ("progress", "missing", "prepared")
@@ -57,16 +59,22 @@ class PrepareResponse(_message.Message):
     def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., missing: _Optional[_Union[MissingFiles, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("stage", "rows_kept", "rows_wanted", "rows_read")
+    __slots__ = ("stage", "rows_kept", "rows_wanted", "rows_read", "tokens_kept", "tokens_per_second", "seconds_left")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     ROWS_KEPT_FIELD_NUMBER: _ClassVar[int]
     ROWS_WANTED_FIELD_NUMBER: _ClassVar[int]
     ROWS_READ_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_KEPT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
     stage: str
     rows_kept: int
     rows_wanted: int
     rows_read: int
-    def __init__(self, stage: _Optional[str] = ..., rows_kept: _Optional[int] = ..., rows_wanted: _Optional[int] = ..., rows_read: _Optional[int] = ...) -> None: ...
+    tokens_kept: int
+    tokens_per_second: float
+    seconds_left: float
+    def __init__(self, stage: _Optional[str] = ..., rows_kept: _Optional[int] = ..., rows_wanted: _Optional[int] = ..., rows_read: _Optional[int] = ..., tokens_kept: _Optional[int] = ..., tokens_per_second: _Optional[float] = ..., seconds_left: _Optional[float] = ...) -> None: ...
 
 class MissingFiles(_message.Message):
     __slots__ = ("digests",)
