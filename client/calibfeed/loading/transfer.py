@@ -12,18 +12,13 @@ from calibfeed.contract.plurals import counted
 from calibfeed.contract.wire.batches import decode_block, encode_plan
 from calibfeed.contract.wire.blocks import Block
 from calibfeed.contract.wire.framing import Received
+from calibfeed.loading.claim_size import ClaimSize
 from calibfeed.loading.feed import Feed
 from calibfeed.loading.options import LoaderOptions
 from calibfeed.v1 import fetch_pb2
 
 # A table can be evicted again between its rebuild and the next Fetch, but not for ever.
 _MOST_RESTORES = 3
-
-# One batch beyond the one asked for halves the round trips and hardly unbalances the groups.
-_DYNAMIC_PREFETCH = 1
-# A group that has long been this quick claims more at once. Groups still end close together.
-_CLAIMED_SECONDS = 0.02
-_MOST_QUICK_CLAIMS = 8
 
 
 class Transfer:
@@ -48,8 +43,8 @@ class Transfer:
         self._retrier = feed.connection.retrier()
         self._restores = 0
         self._pieces: list[Received] = []
-        self._step = self._first_step = start.step
-        self._asked_at = 0.0
+        self._step = start.step
+        self._claim_size = ClaimSize()
         self._request = fetch_pb2.FetchRequest(
             dataset_id=feed.id,
             digest=feed.digest,
@@ -59,15 +54,16 @@ class Transfer:
             job_token=job_token,
             summarize=summarize,
         )
-        if options.dynamic:
-            ahead = _DYNAMIC_PREFETCH if options.prefetch is None else options.prefetch
-            self._request.max_batches = min(1 + ahead, MOST_CLAIMS)
 
     def request(self) -> fetch_pb2.FetchRequest:
         """Asks for what follows the last whole block."""
         self._pieces = []
         self._request.position.step = self._step
-        self._asked_at = time.monotonic()
+        if self._options.dynamic:
+            ahead = self._options.prefetch
+            wanted = self._claim_size.batches if ahead is None else 1 + ahead
+            self._request.max_batches = min(wanted, MOST_CLAIMS)
+            self._claim_size.asked(time.monotonic())
         return self._request
 
     def receive(self, received: Received) -> Block | None:
@@ -85,6 +81,7 @@ class Transfer:
             return None
         block, self._pieces = decode_block(self._pieces), []
         self._step += self._options.batches(block.rows)
+        self._claim_size.answered(time.monotonic())
         self._restores = 0
         self._retrier.succeeded()
         return block
@@ -92,9 +89,9 @@ class Transfer:
     def ended(self) -> bool:
         """The call has ended without an error. Returns whether the same replica gets another."""
         if self._options.dynamic:
-            self.done = self._step - self._request.position.step < self._request.max_batches
-            if self._options.prefetch is None:
-                self._request.max_batches = self._claims_at_this_pace()
+            received = self._step - self._request.position.step
+            self.done = received < self._request.max_batches
+            self._claim_size.ended(time.monotonic(), received)
             # Replicas with ledgers of their own would each hand out every row. Only the job's
             # token, shown to a second one, brings that to light.
             return not (self.done or self._retrier.cross_check())
@@ -107,13 +104,6 @@ class Transfer:
             )
         self.done = True
         return False
-
-    def _claims_at_this_pace(self) -> int:
-        """The time since the last request includes the caller's work on its batches."""
-        seconds = max(time.monotonic() - self._asked_at, 1e-6) / self._request.max_batches
-        earned = (self._step - self._first_step) // _MOST_QUICK_CLAIMS
-        quick = min(int(_CLAIMED_SECONDS / seconds), earned, _MOST_QUICK_CLAIMS)
-        return max(1 + _DYNAMIC_PREFETCH, quick)
 
     def failed(self, error: grpc.RpcError) -> float | None:
         """Seconds to wait before asking again; None if the table should be restored first."""
