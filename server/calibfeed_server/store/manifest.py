@@ -24,11 +24,11 @@ class Damaged(Exception):
     """A stored file is not what its manifest says."""
 
 
-def _refuse_newer(version: int, what: str) -> None:
-    if version > FORMAT_VERSION:
+def refuse_newer(version: int, what: str, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise InvalidRequest(
             f"{what} has format version {version}, and this calibfeed reads up to "
-            f"{FORMAT_VERSION}. Upgrade calibfeed, or give it a cache of its own."
+            f"{newest}. Upgrade calibfeed, or give it a cache of its own."
         )
 
 
@@ -40,7 +40,7 @@ def check_marker(data: bytes, what: str) -> None:
             f"{what} has a damaged {MARKER_FILE}, so its format is unknown. If this version of "
             "calibfeed wrote it, delete that file."
         ) from None
-    _refuse_newer(version, what)
+    refuse_newer(version, what)
 
 
 def seal(folder: Path, facts: dict[str, Any]) -> Manifest:
@@ -69,7 +69,7 @@ def parse(data: bytes, id: str) -> Manifest:
         intact = False
     if not intact:
         raise Damaged(f"{MANIFEST_FILE} does not match its checksum")
-    _refuse_newer(manifest["format_version"], f"The table {id}")
+    refuse_newer(manifest["format_version"], f"The table {id}")
     if manifest["id"] != id or any(Path(name).name != name for name in manifest["files"]):
         raise Damaged(f"{MANIFEST_FILE} describes other files")
     return manifest

@@ -1,7 +1,8 @@
 """The cache folder as a whole. Any number of servers may share one.
 
 calibfeed.json   the folder's format version
-tables/ID/       manifest.json, the files that it lists, and `pinned` if it is
+names.json       the names and tags of the tables
+tables/ID/       manifest.json, the files that it lists, and `pinned` if it is pinned or permanent
 uploads/DIGEST   callers' files and downloads
 memo/            resolved revisions and tokenizer fingerprints
 locks/ tmp/      builds under way
@@ -10,32 +11,44 @@ damaged/ID/      tables that failed their check
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from calibfeed.contract.errors import NotFound
+from calibfeed.contract.errors import InvalidRequest, NotFound
+from calibfeed.contract.names import check_reference, is_name
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.store import locks
+from calibfeed_server.store import locks, origins
 from calibfeed_server.store import manifest as manifests
+from calibfeed_server.store.local.catalog_file import LocalCatalog
 from calibfeed_server.store.local.eviction import Collected, Evictor
 from calibfeed_server.store.local.memo import Memo
 from calibfeed_server.store.local.readers import Opened, Readers
-from calibfeed_server.store.local.tables import Entry, Tables
+from calibfeed_server.store.local.tables import Entry, Tables, expand_prefix, is_whole_id
 from calibfeed_server.store.local.uploads import Uploads
 from calibfeed_server.store.manifest import Manifest
+from calibfeed_server.store.names import Names
 from calibfeed_server.store.scratch import Scratch, sync
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
 class Cache:
+    """The tables of a server. A `reference` to one is its name, its id, or the start of its id."""
+
     def __init__(self, settings: Settings) -> None:
         self.root = settings.cache_dir
         self.scratch = Scratch(self.root / "tmp")
         self.memo = Memo(self.root / "memo", self.scratch)
         self.uploads = Uploads(self.root / "uploads", self.scratch, settings)
         self.tables = Tables(self.root / "tables", self.root / "damaged", self.scratch)
+        self._catalog = LocalCatalog(self.root, self.scratch)
+        self.names = Names(self._catalog, self.in_thread)
+        # Each says whether it has a table with an id, outside `tables/`. Names may stand for these.
+        self.other_tables: list[Callable[[str], Awaitable[bool]]] = []
         self.locks = self.root / "locks"
         self._settings = settings
         self.readers = Readers(self.tables)
@@ -60,63 +73,122 @@ class Cache:
         """Runs a call of `uploads` or `memo` in a thread, as a replica's may wait for the store."""
         return await asyncio.to_thread(work, *arguments)
 
+    async def expand(self, reference: str) -> str:
+        """The whole id that a reference stands for. Its table may not exist."""
+        if not is_name(check_reference(reference)):
+            whole = is_whole_id(reference)
+            return reference if whole else expand_prefix(reference, await self._ids())
+        if id := await self.names.lookup(reference):
+            return id
+        raise NotFound(f"No table is named {reference!r}. `calibfeed ls` lists the names.")
+
+    async def _ids(self) -> list[str]:
+        return self.tables.ids()
+
+    async def exists(self, id: str) -> bool:
+        """Whether any table has this id, be it one of `other_tables`."""
+        return await self._has(id) or any([await has(id) for has in self.other_tables])
+
+    async def _has(self, id: str) -> bool:
+        return self.tables.folder(id).exists()
+
     @contextlib.asynccontextmanager
-    async def reading(self, id: str, digest: str = "") -> AsyncIterator[Opened]:
-        """A verified table, kept from eviction. `id` may be a prefix; no `digest` accepts any."""
-        id = self.tables.expand(id)
-        async with self.readers.reading(id) as opened:
-            if digest and digest != manifests.table_digest(opened.manifest):
+    async def reading(self, reference: str, digest: str = "") -> AsyncIterator[Opened]:
+        """Opens a verified table, and keeps it from eviction. No `digest` accepts any."""
+        id = await self.expand(reference)
+        async with contextlib.AsyncExitStack() as stack:
+            async with self._explaining_absence(id):
+                opened = await stack.enter_async_context(self._opened(id))
+            if digest and digest != (own := manifests.table_digest(opened.manifest)):
+                cause = "it was built again and differs. Prepare it again"
+                if kind := origins.kind_of(opened.manifest):
+                    cause = f"it was {kind} with other rows. Open it again by its name or id"
                 raise NotFound(
-                    f"The table {id} here has the digest {manifests.table_digest(opened.manifest)}"
-                    f", not {digest:.64}: it was built again and differs. Prepare it again."
+                    f"The table {id} here has the digest {own}, not {digest:.64}: {cause}."
                 )
             yield opened
+
+    def _opened(self, id: str) -> contextlib.AbstractAsyncContextManager[Opened]:
+        return self.readers.reading(id)
+
+    @contextlib.asynccontextmanager
+    async def _explaining_absence(self, id: str) -> AsyncIterator[None]:
+        """Rewords the NotFound of a table that cannot be built again."""
+        try:
+            yield
+        except NotFound:
+            note = await self.in_thread(self.memo.get_shared, origins.note_key(id))
+            if note and note.value:
+                raise origins.lost(id, note.value) from None
+            raise
 
     async def find(self, id: str) -> Entry | None:
         """Describes a table if it is there and intact. This counts as a use."""
         try:
-            async with self.reading(id) as opened:
-                return self.tables.entry(id, opened.manifest)
+            async with self._opened(await self.expand(id)) as opened:
+                return self.tables.entry(opened.manifest["id"], opened.manifest)
         except NotFound:
             return None
 
-    async def describe(self, prefix: str) -> Entry:
-        return await asyncio.to_thread(self.tables.entry, self.tables.expand(prefix))
+    async def describe(self, reference: str) -> Entry:
+        id = await self.expand(reference)
+        async with self._explaining_absence(id):
+            return await self._entry(id)
+
+    async def _entry(self, id: str) -> Entry:
+        return await asyncio.to_thread(self.tables.entry, id)
 
     async def entries(self) -> list[Entry]:
         return await asyncio.to_thread(self.tables.entries)
 
     async def publish(self, folder: Path, facts: dict[str, Any]) -> Entry:
-        """Turn a scratch folder with a finished table into the table `facts["id"]`."""
+        """Turns a scratch folder with a finished table into the table `facts["id"]`.
+
+        With an `origin` among the facts the table is permanent, also if it was there before. If it
+        was there with other rows, that is an error.
+        """
         manifest = await asyncio.to_thread(manifests.seal, folder, facts)
-        size = manifests.size(manifest)
+        id, size, kind = manifest["id"], manifests.size(manifest), origins.kind_of(manifest)
         self._settings.enforce("cache_size", size, f"The table, at {size:,} bytes,")
+        if kind and (earlier := await self.find(id)):  # This also sets a damaged one aside.
+            origins.refuse_other_rows(earlier.manifest, manifest)
         await self._share(folder, manifest)
-        async with self._installed(folder, manifest["id"]) as opened:
-            return self.tables.entry(manifest["id"], opened.manifest)
+        async with self._installed(folder, id, permanent=bool(kind)) as opened:
+            if kind:
+                origins.refuse_other_rows(opened.manifest, manifest)
+                await asyncio.to_thread(self.tables.make_permanent, id)
+            if kind or self.memo.get(origins.note_key(id)):
+                await self.in_thread(self.memo.put_shared, origins.note_key(id), kind, 0)
+            return self.tables.entry(id, opened.manifest)
 
     async def _share(self, sealed: Path, manifest: Manifest) -> None:
         """Lets other servers have a new table. Those that share the folder need nothing."""
 
     @contextlib.asynccontextmanager
-    async def _installed(self, sealed: Path, id: str) -> AsyncIterator[Opened]:
+    async def _installed(self, sealed: Path, id: str, permanent: bool) -> AsyncIterator[Opened]:
         # The lock moves with the folder, so the table is in use from the moment it appears.
         with locks.shared(sealed):
-            if await asyncio.to_thread(self.tables.publish, sealed, id):
+            if await asyncio.to_thread(self.tables.publish, sealed, id, permanent):
                 self.readers.trust(id)
             async with self.readers.reading(id) as opened:
                 yield opened
 
-    async def pin(self, prefix: str, pinned: bool) -> Entry:
-        id = self.tables.expand(prefix)
-        await asyncio.to_thread(self.tables.pin, id, pinned)
+    async def pin(self, reference: str, pinned: bool) -> Entry:
+        id = await self.expand(reference)
+        async with self._explaining_absence(id):
+            await asyncio.to_thread(self.tables.pin, id, pinned)
         return await self.describe(id)
 
-    async def remove(self, prefix: str) -> str:
-        id = self.tables.expand(prefix)
+    async def remove(self, reference: str) -> str:
+        """Removes a table, but not its names. Returns its id."""
+        id = await self.expand(reference)
+        async with self._explaining_absence(id):
+            await self._remove(id)
+        return id
+
+    async def _remove(self, id: str) -> None:
         await asyncio.to_thread(self.tables.remove, id)
         await self.readers.forget_removed()
-        return id
 
     async def count_upload(self, size: int) -> None:
         """Evict after an upload, if it may have passed the limit. Counting takes a while."""
@@ -148,10 +220,22 @@ class Cache:
                 with locks.attempt(path):
                     pass  # A free lock file is removed on release.
             size = self._settings.cache_size if limit is None else limit
-            evictor = Evictor(self.tables, self.uploads, self.readers.in_use)
+            evictor = Evictor(self.tables, self.uploads, self.readers.in_use, self._is_named)
             return evictor.shrink(size, thorough=thorough)
 
         collected = await asyncio.to_thread(work)
         self._used = collected.used_bytes
         await self.readers.forget_removed()
+        await self._evicted(collected.dataset_ids)
         return collected
+
+    def _is_named(self, id: str) -> bool:
+        """Whether a name keeps a table in this folder."""
+        try:
+            return id in self._catalog.read().named
+        except InvalidRequest as error:
+            log.warning("The table %s is not evicted, as it may have a name. %s", id, error)
+            return True
+
+    async def _evicted(self, ids: list[str]) -> None:
+        await self.names.forget_tags(ids)

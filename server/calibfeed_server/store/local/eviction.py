@@ -43,6 +43,7 @@ class Evictor:
     tables: Tables
     uploads: Uploads
     in_use: Callable[[str], bool]  # By this process; file locks tell of the others.
+    is_named: Callable[[str], bool]
 
     def shrink(self, limit: int, *, thorough: bool) -> Collected:
         """Evicts down to `limit`. `thorough` also takes damaged tables and awaited uploads."""
@@ -76,13 +77,16 @@ class Evictor:
             spared = self.uploads.is_awaited(item.name) and not thorough
             return not spared and remove_upload(item.name)
         if item.kind == "damaged":
+            if self.tables.is_damaged_and_permanent(item.name):
+                return False
             shutil.rmtree(self.tables.damaged / item.name, ignore_errors=True)
             return True
         with (
             contextlib.suppress(FileNotFoundError, NotFound),
             locks.unused(self.tables.folder(item.name), without_locks=True) as unused,
         ):
-            if unused and not self.in_use(item.name) and not self.tables.is_pinned(item.name):
+            reasons_to_keep = (self.in_use, self.tables.is_pinned, self.is_named)
+            if unused and not any(applies(item.name) for applies in reasons_to_keep):
                 self.tables.remove(item.name)
                 return True
         return False

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,11 @@ from calibfeed_server.store.manifest import MANIFEST_FILE, Damaged, Manifest
 from calibfeed_server.store.scratch import Scratch, sync
 
 ID_LENGTH = 32
+# A file in a pinned table. In a permanent table it is a folder: an earlier calibfeed takes that for
+# a pin too, and its `unpin` cannot remove it.
 _PIN_FILE = "pinned"
+# In a permanent table that has been set aside as damaged.
+_PERMANENT_FILE = "permanent"
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Entry:
     manifest: Manifest
     last_used: float
     pinned: bool
+    permanent: bool = False  # Only `rm` removes it. Such a table also counts as pinned.
 
     @property
     def id(self) -> str:
@@ -70,11 +76,14 @@ class Tables:
         names = os.listdir(self.root) if self.root.exists() else []
         return [name for name in names if re.fullmatch("[0-9a-f]{32}", name)]
 
-    def expand(self, prefix: str) -> str:
-        return prefix if is_whole_id(prefix) else expand_prefix(prefix, self.ids())
-
     def is_pinned(self, id: str) -> bool:
         return (self.folder(id) / _PIN_FILE).exists()
+
+    def is_permanent(self, id: str) -> bool:
+        return (self.folder(id) / _PIN_FILE).is_dir()
+
+    def is_damaged_and_permanent(self, id: str) -> bool:
+        return (self.damaged / id / _PERMANENT_FILE).exists()
 
     def files(self, id: str) -> list[str]:
         """The paths of the manifest and of what it vouches for."""
@@ -91,7 +100,8 @@ class Tables:
         """Describes a table. Without its `manifest` this parses one, so call it in a thread."""
         try:
             manifest = manifest or self.manifest(id)
-            return Entry(manifest, self.folder(id).stat().st_mtime, self.is_pinned(id))
+            last_used = self.folder(id).stat().st_mtime
+            return Entry(manifest, last_used, self.is_pinned(id), self.is_permanent(id))
         except (Damaged, FileNotFoundError):
             raise not_found(id) from None
 
@@ -103,9 +113,12 @@ class Tables:
                 found.append(self.entry(id))
         return sorted(found, key=lambda entry: -entry.last_used)
 
-    def publish(self, sealed: Path, id: str) -> bool:
-        """Move a sealed folder into place. False if the table was there already."""
-        if (self.damaged / id / _PIN_FILE).exists():
+    def publish(self, sealed: Path, id: str, permanent: bool = False) -> bool:
+        """Moves a finished folder into place. Returns False if the table was there already."""
+        if permanent:
+            (sealed / _PIN_FILE).mkdir()
+            sync(sealed)
+        elif (self.damaged / id / _PIN_FILE).exists():
             (sealed / _PIN_FILE).touch()
         try:
             sealed.rename(self.folder(id))
@@ -114,7 +127,9 @@ class Tables:
                 raise
             return False
         sync(self.root)
-        (self.damaged / id / _PIN_FILE).unlink(missing_ok=True)
+        if not (self.damaged / id / _PIN_FILE).is_dir():
+            (self.damaged / id / _PIN_FILE).unlink(missing_ok=True)
+        (self.damaged / id / _PERMANENT_FILE).unlink(missing_ok=True)
         return True
 
     def touch(self, id: str) -> None:
@@ -122,15 +137,28 @@ class Tables:
             os.utime(f"{self.root}/{id}")
 
     def pin(self, id: str, pinned: bool) -> None:
+        """Sets or removes a table's pin. A permanent table stays as it is."""
+        with self._changing_pin(id) as pin:
+            if pinned:
+                pin.touch()
+            elif not pin.is_dir():
+                pin.unlink(missing_ok=True)
+
+    def make_permanent(self, id: str) -> None:
+        with self._changing_pin(id) as pin:
+            if not pin.is_dir():
+                with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                    pin.unlink()
+                pin.mkdir(exist_ok=True)
+
+    @contextlib.contextmanager
+    def _changing_pin(self, id: str) -> Iterator[Path]:
         folder = self.folder(id)
         try:
             # Locked, so that it does not come between an eviction's look at the pin and its end.
             with locks.shared(folder):
                 before = folder.stat()
-                if pinned:
-                    (folder / _PIN_FILE).touch()
-                else:
-                    (folder / _PIN_FILE).unlink(missing_ok=True)
+                yield folder / _PIN_FILE
                 os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))  # Not a use.
                 sync(folder)
         except FileNotFoundError:
@@ -140,14 +168,21 @@ class Tables:
         # No new folder is made for this, so that it works on a full disk.
         grave = self._scratch.root / uuid.uuid4().hex
         try:
-            self.folder(id).rename(grave)
+            (self.damaged / id if self.is_damaged_and_permanent(id) else self.folder(id)).rename(
+                grave
+            )
         except FileNotFoundError:
             raise not_found(id) from None
         shutil.rmtree(grave, ignore_errors=True)
 
     def set_aside(self, id: str, reason: Damaged) -> None:
-        """Keep a damaged table for the operator to look at, until its room is needed."""
+        """Keeps a damaged table for the operator until its room is needed, or `rm` if permanent."""
+        if not self.folder(id).exists():
+            return
         shutil.rmtree(self.damaged / id, ignore_errors=True)
         with contextlib.suppress(FileNotFoundError):
             self.folder(id).rename(self.damaged / id)
+            if (pin := self.damaged / id / _PIN_FILE).is_dir():
+                (self.damaged / id / _PERMANENT_FILE).touch()
+                pin.rmdir()  # An earlier calibfeed that builds this id expects a file there.
             manifests.report_damage(id, reason)

@@ -95,6 +95,28 @@ class Bucket:
             return bytes(self._call(key, lambda: self._store.get(key).bytes()))
         return None
 
+    def read_with_etag(self, key: str) -> tuple[bytes, str] | tuple[None, None]:
+        def request() -> tuple[bytes, str]:
+            response = self._store.get(key)
+            etag = response.meta["e_tag"] or ""
+            return bytes(response.bytes()), etag
+
+        with contextlib.suppress(NotFound):
+            return self._call(key, request)
+        return None, None
+
+    def write_if(self, key: str, content: bytes, etag: str | None) -> bool:
+        """Writes an object only if it has this `etag`, or with None only if it is not there."""
+        from obstore.exceptions import AlreadyExistsError, PreconditionError
+
+        def request() -> bool:
+            with contextlib.suppress(AlreadyExistsError, PreconditionError):
+                self._store.put(key, content, mode="create" if etag is None else {"e_tag": etag})
+                return True
+            return False
+
+        return self._call(key, request)
+
     def pieces(self, key: str, **options: Any) -> Iterator[bytes]:
         """Streams an object, or raises NotFound. `options` are obstore's, such as `range`."""
         response = self._call(key, lambda: self._store.get(key, options=options))

@@ -16,8 +16,10 @@ from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.eviction import Collected
 from calibfeed_server.store.local.readers import Opened
-from calibfeed_server.store.local.tables import Entry, expand_prefix, is_whole_id, not_found
+from calibfeed_server.store.local.tables import Entry, not_found
 from calibfeed_server.store.manifest import Manifest
+from calibfeed_server.store.names import Names
+from calibfeed_server.store.replicated.catalog_object import StoredCatalog
 from calibfeed_server.store.replicated.object_store import Listed, ObjectStore
 from calibfeed_server.store.replicated.replica_files import ReplicaMemo, ReplicaUploads
 from calibfeed_server.store.scratch import closed_in_thread
@@ -49,6 +51,8 @@ class ReplicaCache(Cache):
         super().__init__(settings)
         self.memo = ReplicaMemo(self.memo.root, self.scratch, self._store)
         self.uploads = ReplicaUploads(self.uploads.root, self.scratch, settings, self._store)
+        self._stored_catalog = StoredCatalog(self._store)
+        self.names = Names(self._stored_catalog, self.in_thread)
         self._copying: weakref.WeakValueDictionary[str, _Copying] = weakref.WeakValueDictionary()
         self._sharing_again: dict[str, asyncio.Task[None]] = {}
         # Apart from the threads that open tables, which a store that hangs must not use up.
@@ -58,8 +62,7 @@ class ReplicaCache(Cache):
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
     @contextlib.asynccontextmanager
-    async def reading(self, id: str, digest: str = "") -> AsyncIterator[Opened]:
-        id = await self._expand(id)
+    async def _opened(self, id: str) -> AsyncIterator[Opened]:
         copying = self._copying.setdefault(id, _Copying())
         earlier_looks = copying.looks
         async with contextlib.AsyncExitStack() as stack:
@@ -72,7 +75,7 @@ class ReplicaCache(Cache):
                     if copying.last_miss > earlier_looks:
                         raise
                     await self._copy_here(id, copying, stack)
-            yield await stack.enter_async_context(super().reading(id, digest))
+            yield await stack.enter_async_context(self.readers.reading(id))
 
     async def _copy_here(
         self, id: str, copying: _Copying, stack: contextlib.AsyncExitStack
@@ -81,11 +84,11 @@ class ReplicaCache(Cache):
         await asyncio.to_thread(self.lay_out)
         async with closed_in_thread(self.scratch.folder()) as scratch:
             try:
-                await self.in_thread(self._store.get, id, scratch / "table")
+                permanent = await self.in_thread(self._store.get, id, scratch / "table")
             except NotFound:
                 copying.last_miss = copying.looks
                 raise
-            await stack.enter_async_context(self._installed(scratch / "table", id))
+            await stack.enter_async_context(self._installed(scratch / "table", id, permanent))
         logs.event("copied_from_store", dataset=id)
         await self.collect()
 
@@ -107,19 +110,19 @@ class ReplicaCache(Cache):
     async def _share(self, sealed: Path, manifest: Manifest) -> None:
         await self.in_thread(self._store.put, sealed, manifest)
 
-    async def _expand(self, prefix: str) -> str:
-        if is_whole_id(prefix):
-            return prefix
+    async def _ids(self) -> list[str]:
         stored = [id for id, listed in (await self._listing()).items() if listed.exists]
-        return expand_prefix(prefix, stored + self.tables.ids())
+        return stored + self.tables.ids()
+
+    async def _has(self, id: str) -> bool:
+        return await super()._has(id) or await self.in_thread(self._store.has, id)
 
     async def _listing(self, id: str = "") -> dict[str, Listed]:
         return await self.in_thread(self._store.listing, id)
 
-    async def describe(self, prefix: str) -> Entry:
-        id = await self._expand(prefix)
+    async def _entry(self, id: str) -> Entry:
         with contextlib.suppress(NotFound):
-            return await super().describe(id)
+            return await super()._entry(id)
         listed = (await self._listing(id)).get(id)
         if listed and (entry := await self.in_thread(self._store.entry, listed)):
             return entry
@@ -134,8 +137,10 @@ class ReplicaCache(Cache):
         )
         return sorted([*found.values(), *filter(None, entries)], key=lambda e: -e.last_used)
 
-    async def pin(self, prefix: str, pinned: bool) -> Entry:
-        id = (await self.describe(prefix)).id
+    async def pin(self, reference: str, pinned: bool) -> Entry:
+        id = (await self.describe(reference)).id
+        if (listed := (await self._listing(id)).get(id)) and listed.permanent:
+            pinned = True
         await self.in_thread(self._store.mark, id, "pinned", pinned)
         listed = (await self._listing(id)).get(id)
         if not (listed and listed.exists):
@@ -145,14 +150,15 @@ class ReplicaCache(Cache):
             await super().pin(id, pinned)
         return await self.describe(id)
 
-    async def remove(self, prefix: str) -> str:
-        id = (await self.describe(prefix)).id
-        if listed := (await self._listing(id)).get(id):
+    async def _remove(self, id: str) -> None:
+        listed = (await self._listing(id)).get(id)
+        if not (listed and listed.permanent):  # That one is removed however damaged it is.
+            await self._entry(id)
+        if listed:
             await self.in_thread(self._store.remove, listed)
         await self.in_thread(self._store.mark, id, "removed")
         with contextlib.suppress(NotFound):
-            await super().remove(id)
-        return id
+            await super()._remove(id)
 
     async def tidy(self) -> None:
         await super().tidy()
@@ -168,7 +174,14 @@ class ReplicaCache(Cache):
 
     async def _shrink_store(self, limit: int, spare_seconds: float) -> Collected:
         await self.in_thread(self._follow_store)
-        return await self.in_thread(self._store.shrink, limit, spare_seconds)
+        collected = await self.in_thread(
+            self._store.shrink, limit, spare_seconds, lambda: self._stored_catalog.read().named
+        )
+        await self.names.forget_tags(collected.dataset_ids)
+        return collected
+
+    async def _evicted(self, ids: list[str]) -> None:
+        """Keeps the tags, since only this replica's copies have gone."""
 
     def _follow_store(self) -> dict[str, Listed]:
         """Tell the store of uses here, and follow its pins and removals."""
@@ -183,7 +196,9 @@ class ReplicaCache(Cache):
         if listed.removed_at is not None:
             self.tables.remove(entry.id)
         elif listed.exists:
-            if listed.pinned != entry.pinned:
+            if listed.permanent and not entry.permanent:
+                self.tables.make_permanent(entry.id)
+            elif listed.pinned != entry.pinned and not entry.permanent:
                 self.tables.pin(entry.id, listed.pinned)
             # The store's times are whole seconds. A long stream may yet move to another replica.
             if entry.last_used > listed.last_used + 1 or self.readers.in_use(entry.id):
