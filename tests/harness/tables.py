@@ -8,11 +8,13 @@ from pathlib import Path
 from calibfeed.recipe import Recipe, Source
 from calibfeed_server.compat.table import RULES
 from calibfeed_server.pipeline.build import Input, build_table
+from calibfeed_server.pipeline.mapping import Mapper
+from calibfeed_server.pipeline.plan import make_plan
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.pipeline.tokenizer.loading import load_tokenizer
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.sources.kinds.base import ResolvedSource
-from calibfeed_server.sources.records import Record, RecordStream
+from calibfeed_server.sources.records import Record, RecordStream, SourceFiles
 from calibfeed_server.store.table import TABLE_FILE, Table
 
 
@@ -56,9 +58,8 @@ def stream(values):
             yield value if isinstance(value, Record) else own
 
     stored = values if isinstance(values, list) else []
-    return RecordStream(
-        records(values), ["rows.jsonl"], ["its digest"], "in order", lambda: records(stored)
-    )
+    files = SourceFiles(["rows.jsonl"], ["its digest"])
+    return RecordStream(records(values), files, "in order", lambda: records(stored))
 
 
 def recipe_and_inputs(parts, like=None, **options):
@@ -72,17 +73,25 @@ def recipe_and_inputs(parts, like=None, **options):
     return recipe, [Input(*pair, rules) for pair in zip(recipe.all_sources, streams, strict=True)]
 
 
+def mapper_of(recipe, inputs, tokenizer):
+    return Mapper(make_plan(recipe, inputs, tokenizer.vocab_size, Settings()), tokenizer)
+
+
 def build(values, tokenizer, *, source=None, **options):
     """`source` holds the options of the Source. `num_samples` is None unless given."""
     return build_mix([(values, source or {})], tokenizer, **options)
 
 
-def build_mix(parts, tokenizer, *, settings=None, progress=lambda kept, read: None, **options):
+def build_mix(
+    parts, tokenizer, *, settings=None, progress=lambda kept, read: None, executor=None, **options
+):
     recipe, inputs = recipe_and_inputs(parts, **options)
     tokenizer = loaded(tokenizer) if isinstance(tokenizer, str) else tokenizer
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        built = build_table(recipe, inputs, tokenizer, folder, settings or Settings(), progress)
+        built = build_table(
+            recipe, inputs, tokenizer, folder, settings or Settings(), progress, (), executor
+        )
         table = Table(folder / TABLE_FILE)
         files = {path.name: path.read_bytes() for path in folder.iterdir()}
 

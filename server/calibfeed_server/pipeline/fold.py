@@ -12,6 +12,8 @@ from calibfeed_server.pipeline.media.counting import MediaCounter
 from calibfeed_server.pipeline.report.findings import Examiner
 from calibfeed_server.pipeline.report.tally import Tally, totals
 from calibfeed_server.pipeline.stages.base import Context
+from calibfeed_server.sources.notes import Notes
+from calibfeed_server.sources.records import RecordStream
 from calibfeed_server.store.table import Row
 
 _PROGRESS_SECONDS = 0.1
@@ -23,11 +25,18 @@ Progress = Callable[[int, int], None]
 class Fold:
     """Takes from each source the rows that it is to give, and counts all that it meets."""
 
-    def __init__(self, contexts: Sequence[Context], progress: Progress) -> None:
+    def __init__(
+        self,
+        contexts: Sequence[Context],
+        streams: Sequence[RecordStream],
+        progress: Progress,
+        allow_empty: bool,
+    ) -> None:
+        self._allow_empty = allow_empty
         shared = contexts[0]
         self.tallies = [Tally(c.source, c.recipe, c.skip, c.count) for c in contexts]
         self._recipe, self._tokenizer = shared.recipe, shared.tokenizer
-        self._streams = [context.stream for context in contexts]
+        self._streams = streams
         self._examiner = Examiner(shared.recipe, shared.tokenizer)
         self.record_hashes = bytearray()  # Of each record that is kept.
         self._progress = progress
@@ -62,7 +71,7 @@ class Fold:
             )
         if self._recipe.like is not None:
             collections.deque(rows, maxlen=0)  # The rest of the pool was read too, and is counted.
-        least = 1 if tally.count is None else tally.count
+        least = int(not self._allow_empty) if tally.count is None else tally.count
         if tally.rows < least and not self._recipe.allow_fewer:
             raise tally.shortage()
 
@@ -82,19 +91,23 @@ class Fold:
             self._next_progress = now + _PROGRESS_SECONDS
             self._progress(sum(t.rows for t in self.tallies), sum(t.read for t in self.tallies))
 
-    def report(self) -> dict[str, Any]:
+    def report(self, notes: Sequence[Notes]) -> dict[str, Any]:
         seq_len = self._recipe.seq_len
         sources = [
             {
                 "name": tally.source.label,
-                "files": list(stream.files),
+                "files": list(stream.files.files),
                 "sampling": stream.sampling,
-                "notes": list(stream.notes),
+                "notes": sorted(own.sentences),
                 **tally.details(),
                 **totals([tally], seq_len),
             }
-            for stream, tally in zip(self._streams, self.tallies, strict=True)
+            for stream, tally, own in zip(self._streams, self.tallies, notes, strict=True)
         ]
-        guessed = sorted({name for stream in self._streams for name in stream.read_as_cp1252})
-        findings = self._examiner.findings(self.tallies, guessed)
+        guessed = sorted({name for own in notes for name in own.read_as_cp1252})
+        findings = (
+            self._examiner.findings(self.tallies, guessed)
+            if any(t.rows for t in self.tallies)
+            else []
+        )
         return {**totals(self.tallies, seq_len), "findings": findings, "sources": sources}

@@ -67,7 +67,7 @@ def interleave(counts: Sequence[int]) -> Iterator[int]:
         yield source
 
 
-def mix(streams: Sequence[Iterable[Row]], folder: Path, settings: Settings) -> Iterator[Row]:
+def mix(streams: Sequence[Iterable[Row]], folder: Path | None, settings: Settings) -> Iterator[Row]:
     """Interleaves the sources' rows. They wait in nameless files until all counts are known."""
     if len(streams) == 1:
         yield from streams[0]

@@ -1,86 +1,128 @@
-"""The plan: what is guessed of a source, and its records cut into numbered chunks.
+"""The plan: all that is settled about a build before its first chunk, and the chunks themselves.
 
 Both follow from the recipe and the data alone, and the table does not depend on the chunks.
 """
 
-import contextlib
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from calibfeed.contract.errors import CalibfeedError
-from calibfeed.contract.recipe import Source
-from calibfeed_server.pipeline.items import BadRecord, Dropped
-from calibfeed_server.pipeline.records.columns import Columns, columns_of
+from calibfeed.contract.recipe import Recipe, Source
+from calibfeed_server.pipeline import mixing
+from calibfeed_server.pipeline.items import Dropped
 from calibfeed_server.pipeline.records.forms.base import Survey
-from calibfeed_server.pipeline.records.forms.table import FORMS
-from calibfeed_server.pipeline.records.reader import recognised
-from calibfeed_server.pipeline.stages.selecting import Condition, refusal
-from calibfeed_server.sources.records import Record, RecordStream
+from calibfeed_server.pipeline.stages.base import RowRules
+from calibfeed_server.pipeline.survey import survey
+from calibfeed_server.runtime.settings import Settings
+from calibfeed_server.sources.notes import Notes
+from calibfeed_server.sources.records import MediaFile, Record, RecordStream, SourceFiles
+from calibfeed_server.store.record_hashes import Hashes, RecordSet
 
 # These bound the memory of a chunk.
 CHUNK_RECORDS = 1024
 CHUNK_BYTES = 512 * 1024
 _LEAST_RECORDS = 8
 
-# Guesses rest on so much of a source's start. Other numbers give other tables.
-_SURVEYED_RECORDS = 1000
-_SURVEYED_BYTES = 4 * 1024**2
+
+class Input(NamedTuple):
+    """One of a recipe's sources, opened."""
+
+    source: Source
+    stream: RecordStream
+    rules: RowRules = RowRules()
+
+
+@dataclass(frozen=True)
+class SourcePlan:
+    source: Source
+    files: SourceFiles
+    rules: RowRules
+    fit: str
+    survey: Survey
+    skip: int  # Rows to leave out first.
+    count: int | None  # Rows to give after those. None is all.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """With the tokenizer, this is all that a `Mapper` is made from. It can be pickled."""
+
+    recipe: Recipe
+    settings: Settings
+    sources: tuple[SourcePlan, ...]  # One for each of the recipe's `all_sources`.
+    excluded: RecordSet
 
 
 @dataclass(frozen=True)
 class Chunk:
-    number: int
+    """Some records of one source that are mapped together. It can be pickled."""
+
+    source: int  # Index into `Plan.sources`.
+    number: int  # Its place among that source's chunks, from 0.
     items: list[Record | Dropped]
+    notes: Notes  # Those that the plan made while it cut this chunk.
+    has_media: bool = False
+    # If it is self-contained: what each of its records' paths finds, by file and path.
+    media: Mapping[tuple[int, str], MediaFile | None] | None = None
+
+    def __len__(self) -> int:
+        return len(self.items)
 
 
-def survey(source: Source, stream: RecordStream, vocab_size: int) -> Survey:
-    """Looks at the first records as they are stored, so that the seed has no say in a guess."""
-    known = Survey(vocab_size, tools_named=source.tools is not None)
-    if not (source.text or source.messages):
-        found = _first(source, stream, lambda columns: recognised(columns, known, FORMS.values()))
-        known = dataclasses.replace(known, known_form=found and found[0])
-    if path := source.tools:
-        seen = _first(source, stream, lambda columns: [columns.select(path)])
-        known = dataclasses.replace(known, tools_seen=bool(seen))
-    return known
+def make_plan(
+    recipe: Recipe,
+    inputs: Sequence[Input],
+    vocab_size: int,
+    settings: Settings,
+    excluded: Sequence[Hashes] = (),
+) -> Plan:
+    """There is an input for each of the recipe's `all_sources`."""
+    sources = [each.source for each in (inputs[:-1] if recipe.like else inputs)]
+    # With `like`, the pool takes as many rows as it needs from each source.
+    counts = mixing.shares(sources, recipe.num_samples if recipe.like is None else None)
+    skips = mixing.skips(sources, recipe.skip, counts)
+    if recipe.like:
+        skips, counts = [*skips, 0], [*counts, None]
+    planned = []
+    for (source, stream, rules), skip, count in zip(inputs, skips, counts, strict=True):
+        fit, guessed = rules.fit(recipe, source), survey(source, stream, vocab_size)
+        planned.append(SourcePlan(source, stream.files, rules, fit, guessed, skip, count))
+    return Plan(recipe, settings, tuple(planned), RecordSet(excluded))
 
 
-def _first(source: Source, stream: RecordStream, look: Callable[[Columns], Any]) -> Any:
-    """The first thing that `look` finds in those of the fixed sample that the filters keep."""
-    size, conditions = 0, list(map(Condition, source.filters or ()))
-    with contextlib.suppress(CalibfeedError):  # The sample need not reach the fault.
-        for record in itertools.islice(stream.in_order(), _SURVEYED_RECORDS):
-            with contextlib.suppress(BadRecord, RecursionError):
-                kept = not refusal(conditions, record.value)
-                if kept and (found := look(columns_of(record.value))):
-                    return found
-            if (size := size + record.size) >= _SURVEYED_BYTES:
-                break
-    return None
+def chunks(
+    source: int,
+    stream: RecordStream,
+    rows: int | None,
+    holds_media: Callable[[Record], bool] | None = None,
+) -> Iterator[Chunk]:
+    """A chunk ends at as many records as `rows`, since they may do. Later ones grow by half.
 
-
-def chunks(records: Iterator[Record], rows: int | None) -> Iterator[Chunk]:
-    """A chunk ends at as many records as `rows`, since they may do. Later ones grow by half."""
+    It also ends with a record that holds media, since one photo can become 68 MB.
+    """
     read = number = 0
+    told = Notes()
     while True:
         most = CHUNK_RECORDS if rows is None else rows - read if read < rows else read // 2
-        if not (items := _take(records, min(max(most, _LEAST_RECORDS), CHUNK_RECORDS))):
+        chunk = Chunk(source, number, [], Notes())
+        size = 0
+        try:
+            for record in stream.records:
+                chunk.items.append(record)
+                if holds_media and holds_media(record):
+                    stream.count()  # The fold will ask, and counting may make notes.
+                    chunk = dataclasses.replace(chunk, has_media=True)
+                    break
+                full = len(chunk) == min(max(most, _LEAST_RECORDS), CHUNK_RECORDS)
+                if full or (size := size + record.size) >= CHUNK_BYTES:
+                    break
+        except CalibfeedError as error:
+            chunk.items.append(Dropped("failed", error=error))
+        if not chunk.items:
             return
-        yield Chunk(number, items)
-        read, number = read + len(items), number + 1
-
-
-def _take(records: Iterator[Record], most: int) -> list[Record | Dropped]:
-    items: list[Record | Dropped] = []
-    size = 0
-    try:
-        for record in records:
-            items.append(record)
-            if (size := size + record.size) >= CHUNK_BYTES or len(items) == most:
-                break
-    except CalibfeedError as error:
-        items.append(Dropped("failed", error=error))
-    return items
+        chunk.notes.update(stream.notes.since(told))
+        told.update(chunk.notes)
+        yield chunk
+        read, number = read + len(chunk), number + 1

@@ -4,14 +4,15 @@ import contextlib
 import functools
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from calibfeed.contract.recipe import Recipe
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.formats.base import Reading, Spool
 from calibfeed_server.sources.kinds.base import ResolvedSource
-from calibfeed_server.sources.records import Record, RecordStream
+from calibfeed_server.sources.notes import Notes
+from calibfeed_server.sources.records import MediaFile, Record, RecordStream, SourceFiles
 from calibfeed_server.sources.rules import ReadingRules
 from calibfeed_server.sources.sampling import orders
 from calibfeed_server.sources.sampling.segments import DataFile, Segment, cut
@@ -52,7 +53,7 @@ def open_records(
             scratch,
             content,
             index,
-            [],
+            Notes(),
             listing.media if media else None,
         )
         files = {shard.name: DataFile(at, shard, reading) for at, shard in enumerate(shards)}
@@ -66,16 +67,26 @@ def open_records(
         way = f"{listing.source.unit} {listing.source.field}"  # These decide what a position is.
         yield RecordStream(
             records,
-            names,
-            [f"{resolved.data.file_id(name)} {way}" for name in names],
+            SourceFiles(
+                names,
+                [f"{resolved.data.file_id(name)} {way}" for name in names],
+                lambda file, path: listing.media.find(names[file], path),
+                functools.partial(_reopen, resolved),
+            ),
             sampling,
             lambda: orders.in_order(segments),
             reading.notes,
-            lambda file, path: listing.media.find(names[file], path),
             functools.cache(lambda: _count(segments)),
-            reading.read_as_cp1252,
         )
     resolved.data.check_unchanged(access)
+
+
+def _reopen(
+    resolved: ResolvedSource, access: Access, scratch: Path
+) -> Callable[[int, str], MediaFile | None]:
+    listing = functools.cache(lambda: resolved.data.listing(resolved.source, access, scratch))
+    names = functools.cache(lambda: list(listing().shards))
+    return lambda file, path: listing().media.find(names()[file], path)
 
 
 def _whole_copy(shard: Shard, folder: Path) -> Shard:

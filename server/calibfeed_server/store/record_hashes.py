@@ -4,7 +4,8 @@ After a header that ends in the format version, each record has three little-end
 of its position, of its content, and of the part of that which is in the table (see `prompt_only`).
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,16 @@ Hashes = NDArray[np.uint64]
 
 
 def write_hashes(folder: Path, hashes: bytes | bytearray) -> None:
-    (folder / HASHES_FILE).write_bytes(_HEADER + hashes)
+    with hashes_writer(folder) as write:
+        write(bytes(hashes))
+
+
+@contextlib.contextmanager
+def hashes_writer(folder: Path) -> Iterator[Callable[[bytes], object]]:
+    """Opens the file, and gives a function that appends the hashes of further records."""
+    with (folder / HASHES_FILE).open("wb") as file:
+        file.write(_HEADER)
+        yield file.write
 
 
 def read_hashes(folder: Path) -> Hashes:

@@ -6,7 +6,7 @@ from harness.tables import build, stream, turns, word_ids, word_tokenizer
 
 
 def sizes(values, rows):
-    chunks = list(plan.chunks(stream(values).records, rows))
+    chunks = list(plan.chunks(0, stream(values), rows))
     assert [chunk.number for chunk in chunks] == list(range(len(chunks)))
     assert [record.index for chunk in chunks for record in chunk.items] == list(range(len(values)))
     return [len(chunk.items) for chunk in chunks]

@@ -13,7 +13,7 @@ from calibfeed_server.pipeline.tokenizer.encoder import TextEncoder
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.pipeline.tokenizer.templates import ChatTemplate
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.sources.records import RecordStream
+from calibfeed_server.sources.records import SourceFiles
 from calibfeed_server.store.record_hashes import RecordSet
 
 
@@ -29,7 +29,7 @@ class Context:
     excluded: RecordSet
     seen: set[bytes]  # For the fold alone: the digests of all sources' samples so far.
     source: Source
-    stream: RecordStream
+    stream: SourceFiles
     fit: str
     survey: Survey
     skip: int  # Rows to leave out first.

@@ -1,12 +1,11 @@
 """The protocol of a file format: what it declares, and what its reader is given and offers."""
 
 import abc
-import bisect
 import errno
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,11 +13,10 @@ from calibfeed.contract.recipe import Source
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.sources.formats.writing import Export
 from calibfeed_server.sources.media import MediaFolder
+from calibfeed_server.sources.notes import Notes
 from calibfeed_server.sources.records import Record
 from calibfeed_server.sources.shard import Shard
 from calibfeed_server.sources.vocabulary import fold
-
-_MOST_NOTES = 20
 
 
 class BadRecord(Exception):
@@ -56,15 +54,12 @@ class Reading:
     scratch: Path
     content: Spool  # Picked rows, and text that was decompressed, converted or downloaded.
     index: Spool  # Where each record lies.
-    notes: list[str]
+    notes: Notes
     media: MediaFolder | None = None  # If a processor takes the records.
-    read_as_cp1252: set[str] = field(default_factory=set)  # The files whose encoding was guessed.
 
     def note(self, text: str) -> None:
         """Adds a sentence to the source's part of the report."""
-        if text not in self.notes and len(self.notes) < _MOST_NOTES:
-            # Sorted, so that the report does not depend on which thread came first.
-            bisect.insort(self.notes, text)
+        self.notes.add(text)
 
     def named_columns(self) -> set[str]:
         """Every column that the source's options could mean, folded, if they name its words."""

@@ -107,7 +107,7 @@ class Text:
                 "encoding=, such as 'cp1252' (Western), 'cp1250' (Central European), 'cp1251' "
                 "(Cyrillic), 'mac_roman', 'gb18030' or 'shift_jis'."
             )
-        self._reading.read_as_cp1252.add(self._shard.name)
+        self._reading.notes.read_as_cp1252[self._shard.name] = None
         self._reading.note(f"{self._shard.name} is not UTF-8 and was read as Windows-1252.")
         return True
 

@@ -1,10 +1,8 @@
 import pytest
 
-from calibfeed_server.pipeline.build import plan_sources
 from calibfeed_server.pipeline.stages.rendering import Render
-from calibfeed_server.runtime.settings import Settings
 from harness.plain_chats import TEMPLATE
-from harness.tables import build, recipe_and_inputs, wrap
+from harness.tables import build, mapper_of, recipe_and_inputs, wrap
 from harness.templates import byte_reference
 
 
@@ -25,7 +23,7 @@ def rows(tokenizer):
 def origin(tokenizer):
     def origin(record, **source):
         recipe, inputs = recipe_and_inputs([([record], source)], chat_template=TEMPLATE)
-        [context] = plan_sources(recipe, inputs, tokenizer, Settings())
+        [context] = mapper_of(recipe, inputs, tokenizer).contexts
         return Render(context).apply(next(inputs[0].stream.records)).origin
 
     return origin

@@ -8,12 +8,11 @@ import pytest
 
 from calibfeed.contract.recipe import COMPATS
 from calibfeed_server.compat.table import RULES
-from calibfeed_server.pipeline.build import plan_sources, through
 from calibfeed_server.pipeline.items import Dropped
+from calibfeed_server.pipeline.mapping import through
 from calibfeed_server.pipeline.stages.base import MapStage
 from calibfeed_server.pipeline.stages.table import STAGES
-from calibfeed_server.runtime.settings import Settings
-from harness.tables import WORD_TEMPLATE, recipe_and_inputs, turns, word_tokenizer, words
+from harness.tables import WORD_TEMPLATE, mapper_of, recipe_and_inputs, turns, word_tokenizer, words
 
 RECIPES = [
     ({}, {"dedupe": True, "min_len": 2, "max_token_share": 0.6}),
@@ -35,9 +34,9 @@ def values():
 def stages_and_records(source, options):
     recipe, inputs = recipe_and_inputs([(values(), source)], seq_len=8, **options)
     tokenizer = word_tokenizer(bos=True, template=WORD_TEMPLATE)
-    (context,) = plan_sources(recipe, inputs, tokenizer, Settings())
+    (context,) = mapper_of(recipe, inputs, tokenizer).contexts
     kinds = inputs[0].rules.stages(STAGES, context.source)
-    return [kind(context) for kind in kinds], list(context.stream.records)
+    return [kind(context) for kind in kinds], list(inputs[0].stream.records)
 
 
 @pytest.fixture(params=RECIPES, ids=str)

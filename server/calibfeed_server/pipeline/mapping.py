@@ -1,0 +1,125 @@
+"""The map: one chunk of records becomes samples, in any process and in any order."""
+
+import dataclasses
+import functools
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from calibfeed_server.pipeline.attached import carried_media
+from calibfeed_server.pipeline.items import Dropped, Sample
+from calibfeed_server.pipeline.plan import Chunk, Plan
+from calibfeed_server.pipeline.stages.base import Context, MapStage, Stage
+from calibfeed_server.pipeline.stages.fitting import Cut
+from calibfeed_server.pipeline.stages.table import STAGES
+from calibfeed_server.pipeline.tokenizer.encoder import TextEncoder
+from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
+from calibfeed_server.pipeline.tokenizer.templates import ChatTemplate
+from calibfeed_server.sources.access import Access
+from calibfeed_server.sources.notes import Notes
+from calibfeed_server.sources.records import MediaFile, Record, SourceFiles
+from calibfeed_server.store.record_hashes import RecordSet
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """What became of each record of a chunk. It can be pickled, and names no file."""
+
+    items: list[Sample | Dropped]
+    notes: Notes
+
+    @property
+    def records(self) -> int:
+        return len(self.items)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(item.ids) for item in self.items if isinstance(item, Sample))
+
+
+class Mapper:
+    """Maps the chunks of one build. A chunk's result does not depend on those before it.
+
+    A fault in the data is part of the result, and the fold raises it only if the table gets so far.
+    """
+
+    def __init__(
+        self, plan: Plan, tokenizer: Tokenizer, place: tuple[Access, Path] | None = None
+    ) -> None:
+        """In another process than the plan's, `place` is its own access and scratch folder."""
+        self.plan = plan
+        recipe = plan.recipe
+        template, encoder = ChatTemplate(tokenizer, recipe), TextEncoder(tokenizer)
+        context = functools.partial(
+            Context, recipe, plan.settings, tokenizer, template, encoder, plan.excluded, set()
+        )
+        self._files = [_reopened(each.files, place) for each in plan.sources]
+        self._carried: dict[tuple[int, str], MediaFile | None] = {}
+        self.contexts = []
+        for each, files in zip(plan.sources, self._files, strict=True):
+            own = dataclasses.replace(files, find_media=functools.partial(self._find, files))
+            self.contexts.append(
+                context(each.source, own, each.fit, each.survey, each.skip, each.count)
+            )
+        kinds = [each.rules.stages(STAGES, each.source) for each in plan.sources]
+        if recipe.like:  # Its records are tokenized as the others are, but not cut or filtered.
+            unmasked = dataclasses.replace(recipe, loss_mask=None)
+            self.contexts[-1] = dataclasses.replace(
+                self.contexts[-1], recipe=unmasked, excluded=RecordSet()
+            )
+            kinds[-1] = STAGES[: STAGES.index(Cut)]
+        self.stages = [
+            [kind(context) for kind in own]
+            for own, context in zip(kinds, self.contexts, strict=True)
+        ]
+
+    def __call__(self, chunk: Chunk) -> Mapped:
+        self._carried = dict(chunk.media or {})
+        stages = [stage for stage in self.stages[chunk.source] if isinstance(stage, MapStage)]
+        return Mapped(list(through(stages, chunk.items)), chunk.notes)
+
+    def needs_local_files(self, chunk: Chunk) -> bool:
+        """Whether mapping the chunk may open a file that only the server's machine has."""
+        return self.contexts[chunk.source].tokenizer.processor is not None and chunk.media is None
+
+    def self_contained(self, chunk: Chunk) -> Chunk:
+        """The chunk with the bytes of all local files that it needs. Its result is the same."""
+        if not self.needs_local_files(chunk):
+            return chunk
+        context = dataclasses.replace(self.contexts[chunk.source], stream=self._files[chunk.source])
+        records = [item for item in chunk.items if isinstance(item, Record)]
+        return dataclasses.replace(chunk, media=carried_media(records, context))
+
+    def _find(self, files: SourceFiles, file: int, path: str) -> MediaFile | None:
+        if (file, path) in self._carried:
+            return self._carried[file, path]
+        return files.find_media(file, path)
+
+
+class Executor(Protocol):
+    """Decides where and when the chunks of a build are mapped."""
+
+    def map(self, mapper: Mapper, chunks: Iterator[Chunk]) -> Generator[Mapped, None, None]:
+        """The result of each of one source's chunks, in order.
+
+        It is called once for each source, and the generators are pulled in turn. They are closed
+        when the table is full. It may read `chunks` ahead, on the thread that pulls it.
+        """
+
+
+class Inline:
+    """Maps each chunk in this process, when the fold comes to it."""
+
+    def map(self, mapper: Mapper, chunks: Iterator[Chunk]) -> Generator[Mapped, None, None]:
+        yield from map(mapper, chunks)
+
+
+def _reopened(files: SourceFiles, place: tuple[Access, Path] | None) -> SourceFiles:
+    if place is None or files.reopen is None:
+        return files
+    return dataclasses.replace(files, find_media=files.reopen(*place))
+
+
+def through(stages: Sequence[Stage], items: Iterable[Any]) -> Iterator[Any]:
+    return functools.reduce(lambda stream, stage: stage(stream), stages, iter(items))
