@@ -17,8 +17,8 @@ class Encode(MapStage):
             for item in chunk
             if isinstance(item, Document) and isinstance(item.content, str) and not item.spans
         ]
-        encoded, engine = self.context.encoder.encode([text for _, text in plain])
-        for (document, _), ids in zip(plain, encoded, strict=True):
+        encoded = self.context.encoder.encode([text for _, text in plain])
+        for (document, _), (ids, engine) in zip(plain, encoded, strict=True):
             # A text that fails is tried again by itself, and is then a bad row.
             if not isinstance(ids, Exception):
                 document.content, document.origin.engine = Tokens(ids), engine

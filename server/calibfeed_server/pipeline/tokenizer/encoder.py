@@ -1,5 +1,7 @@
 """Encodes many texts at once, with the fastest engine that can be trusted."""
 
+from collections.abc import Sequence
+
 from calibfeed_server.pipeline.items import Ids
 from calibfeed_server.pipeline.tokenizer.fast_engine import Mismatch
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
@@ -10,17 +12,23 @@ class TextEncoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._mismatched = False
+        # All that one chunk can change for the next. Whoever maps chunks apart must pass it on.
+        self.mismatched = False
 
-    def encode(self, texts: list[str]) -> tuple[list[Ids | Exception], str]:
-        """Each text's ids or the tokenizer's error, and the name of the engine."""
-        fast = self._tokenizer.fast if texts and not self._mismatched else None
-        try:
-            if fast and (rows := fast.encode(texts)) is not None:
-                return list(rows), "fastokens"
-        except Mismatch:
-            self._mismatched = True
-        return self._encode_by_reference(texts) if texts else [], "transformers"
+    def encode(self, texts: list[str]) -> list[tuple[Ids | Exception, str]]:
+        """Each text's ids or the tokenizer's error, with the name of the engine."""
+        rows = self._encode_fast(texts)
+        rest = [text for text, row in zip(texts, rows, strict=True) if row is None]
+        slow = iter(self._encode_by_reference(rest) if rest else ())
+        return [(next(slow), "transformers") if row is None else (row, "fastokens") for row in rows]
+
+    def _encode_fast(self, texts: list[str]) -> Sequence[Ids | None]:
+        if texts and not self.mismatched and (fast := self._tokenizer.fast):
+            try:
+                return fast.encode(texts)
+            except Mismatch:
+                self.mismatched = True
+        return [None] * len(texts)
 
     def _encode_by_reference(self, texts: list[str]) -> list[Ids | Exception]:
         try:

@@ -1,15 +1,13 @@
 """Encoding with fastokens, for as long as it agrees with transformers."""
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from calibfeed_server.pipeline.items import Ids
-
-Encode = Callable[[Sequence[str]], list[Ids]]
+from calibfeed_server.pipeline.tokenizer.agreement import Agreement, Encode, Verdict
 
 PROBES = (
     "Hello, world! It's 2,048 o'clock; WE'LL see.",
@@ -32,63 +30,65 @@ class Mismatch(Exception):
 
 
 class FastEngine:
-    def __init__(self, engine: Any, reference: Encode) -> None:
-        self._engine = engine
-        self._reference = reference
-        self._tried = np.zeros(sys.maxunicode + 1, bool)
+    """One tokenizer in fastokens. `by_words` says that none of its tokens spans two words."""
 
-    def encode(self, texts: Sequence[str]) -> list[Ids] | None:
-        """Encodes texts. None if transformers must do it; raises Mismatch if the two disagree."""
-        if not self._knows_characters(texts) or (rows := self._encode(texts)) is None:
-            return None
+    def __init__(self, engine: Any, reference: Encode, *, by_words: bool = False) -> None:
+        self._engine = engine
+        self.agreement = Agreement(self._encode_flat, reference, by_words=by_words)
+
+    def encode(self, texts: Sequence[str]) -> Sequence[Ids | None]:
+        """Each text's ids, or None if transformers must encode it.
+
+        Raises Mismatch if the two disagree on the texts that are checked.
+        """
+        doubtful = self.agreement.doubtful_characters(texts)
+        if not doubtful:
+            return self._checked(texts)
+        if Verdict.DIFFERENT in doubtful.values():
+            return [None] * len(texts)
+        refused = [any(character in text for character in doubtful) for text in texts]
+        taken = [text for text, no in zip(texts, refused, strict=True) if not no]
+        rows = iter(self._checked(taken))
+        return [None if no else next(rows) for no in refused]
+
+    def _checked(self, texts: Sequence[str]) -> Sequence[Ids | None]:
+        if not texts or (rows := self.agreement.rows(texts)) is None:
+            return [None] * len(texts)
         short = [index for index, text in enumerate(texts) if len(text) <= _CHECKED_CHARACTERS]
-        sound = all(self._is_reference([texts[i]], [rows[i]]) for i in {*short[:1], *short[-1:]})
-        if not sound or not self.agrees([max(texts, key=len)[-_CHECKED_CHARACTERS:]]):
+        checked = {texts[index]: rows[index] for index in (*short[:1], *short[-1:])}
+        if (end := max(texts, key=len)[-_CHECKED_CHARACTERS:]) not in checked:
+            if (of_end := self.agreement.rows([end])) is None:
+                raise Mismatch
+            checked[end] = of_end[0]
+        if not self.agreement.confirms(list(checked), list(checked.values())):
             raise Mismatch
         return rows
 
-    def agrees(self, texts: Sequence[str]) -> bool:
-        rows = self._encode(texts)
-        return rows is not None and self._is_reference(texts, rows)
-
-    def _is_reference(self, texts: Sequence[str], rows: list[Ids]) -> bool:
-        try:
-            return all(map(np.array_equal, rows, self._reference(texts)))
-        except Exception:  # `tokenizers` raises no narrower kind for text that it cannot encode.
-            return False
-
-    def _knows_characters(self, texts: Sequence[str]) -> bool:
-        """Whether the engines agree on each new character. Their Unicode tables may differ."""
-        tried_ascii = bytes(np.flatnonzero(self._tried[:128]).tolist())
-        rest = "".join(texts).encode().translate(None, tried_ascii).decode()
-        codes = np.frombuffer(rest.encode("utf-32-le"), np.uint32)
-        fresh = np.unique(codes[~self._tried[codes]])
-        trials = [f"a{c}b {c}{c}A1{c}2.{c}'s  {c}\n" for c in map(chr, fresh.tolist())]
-        if trials and not self.agrees(trials):
-            return False
-        self._tried[fresh] = True
-        return True
-
-    def _encode(self, texts: Sequence[str]) -> list[Ids] | None:
+    def _encode_flat(self, texts: Sequence[str]) -> tuple[Ids, list[int]] | None:
         with _ignoring_refusal():
-            values, offsets = self._engine.encode_batch_flat(list(texts))
-            ends = np.frombuffer(offsets, "<u8").astype(np.int64)
-            return np.split(np.frombuffer(values, "<i4"), ends[1:-1])
+            ids, bounds = self._engine.encode_batch_flat(list(texts)) if texts else (b"", b"")
+            return np.frombuffer(ids, "<i4"), np.frombuffer(bounds, "<u8").tolist()
         return None
 
 
-def load_fast_engine(definition: str, reference: Encode) -> FastEngine | None:
+def load_fast_engine(
+    definition: str, reference: Encode, *, by_words: bool = False
+) -> FastEngine | None:
     """Loads a tokenizer into fastokens. None if that fails, or a probe comes out differently."""
     with _ignoring_refusal():
         import fastokens
 
         engine = fastokens.Tokenizer.from_json_str(definition)
-        fast = FastEngine(engine, reference)
+        fast = FastEngine(engine, reference, by_words=by_words)
         added = [token["content"] for token in engine.added_tokens()]
-        some = added[:40] + added[40:][-40:]
-        around_markers = [f"{token}a {token} b\n{token}{token}\n c" for token in some]
-        return fast if fast.agrees([*PROBES, *around_markers]) else None
+        return fast if fast.agreement.holds_on(probe_texts(added)) else None
     return None
+
+
+def probe_texts(added: list[str]) -> list[str]:
+    """The probes, and texts around the first and the last of a tokenizer's added tokens."""
+    some = added[:40] + added[40:][-40:]
+    return [*PROBES, *(f"{token}a {token} b\n{token}{token}\n c" for token in some)]
 
 
 @contextlib.contextmanager

@@ -19,6 +19,9 @@ from calibfeed_server.pipeline.tokenizer.processor import Processor
 from calibfeed_server.pipeline.tokenizer.round_trips import has_own_code
 from calibfeed_server.runtime.settings import Settings
 
+# A space within a token, in any of the ways in which vocabularies write one.
+_TWO_WORDS = re.compile("[!-~][ Ġ▁]")
+
 
 class Tokenizer:
     """A loaded tokenizer and its fingerprint. Builds share it, so none may change it."""
@@ -35,7 +38,9 @@ class Tokenizer:
             reference.chat_template = own or reference.chat_template
         self.reference = reference
         self.sanitizes_chats = bool(getattr(reference, "sanitize_control_tokens", False))
-        self.vocab_size, ordinary = self._vocabulary()
+        vocabulary = reference.get_vocab()
+        self.vocab_size, ordinary = self._vocabulary(set(vocabulary.values()))
+        self._keeps_words_apart = not _TWO_WORDS.search("\n".join(vocabulary))
         self.prefix, self.suffix = self._frame(ordinary)
         definition = None
         if (backend := getattr(reference, "backend_tokenizer", None)) is not None:
@@ -52,11 +57,20 @@ class Tokenizer:
         """The fastokens engine, if it can be used. Builds with masks or from ids never load it."""
         if not self._may_be_fast or self.compressed is None:
             return None
-        return load_fast_engine(zstandard.decompress(self.compressed).decode(), self.encode)
+        definition = zstandard.decompress(self.compressed).decode()
+        return load_fast_engine(definition, self._encode_bare, by_words=self._keeps_words_apart)
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """Encodes texts with transformers, adding no special tokens and cutting nothing."""
         return [np.array(ids, np.int32) for ids in self._call(texts)["input_ids"]]
+
+    def _encode_bare(self, texts: Sequence[str]) -> list[Ids]:
+        """As `encode`, for a class that adds nothing to its backend. No offsets are computed."""
+        backend = self.reference.backend_tokenizer
+        backend.no_padding()  # A processor's call may have left these on.
+        backend.no_truncation()
+        encoded = backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [np.array(each.ids, np.int32) for each in encoded]
 
     def encode_with_mask(self, text: str, spans: list[Span]) -> tuple[Ids, Mask]:
         """A text's ids, and a mask of the tokens that have a character in one of the spans."""
@@ -124,9 +138,8 @@ class Tokenizer:
                 return np.array(framed[:start], np.int32), np.array(after, np.int32)
         raise ValueError("it does not encode plain text")
 
-    def _vocabulary(self) -> tuple[int, list[int]]:
+    def _vocabulary(self, ids: set[int]) -> tuple[int, list[int]]:
         """One more than the highest id, which `len` is not if ids have gaps; and ordinary ids."""
-        ids = set(self.reference.get_vocab().values())
         added = self.reference.added_tokens_decoder
         ordinary = sorted(ids - {index for index, token in added.items() if token.special})
         # Where its files are missing, transformers makes a tokenizer of special tokens alone.

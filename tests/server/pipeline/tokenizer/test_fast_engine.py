@@ -1,10 +1,13 @@
+import contextlib
 import random
+import re
 
 import numpy as np
 import pytest
 
 from calibfeed_server.pipeline import plan
-from calibfeed_server.pipeline.tokenizer.fast_engine import FastEngine, load_fast_engine
+from calibfeed_server.pipeline.tokenizer import agreement
+from calibfeed_server.pipeline.tokenizer.fast_engine import FastEngine, Mismatch, load_fast_engine
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.runtime.settings import Settings
 from harness.models import GPT2, ON_OLDEST_TRANSFORMERS, SMOL, reference
@@ -17,9 +20,10 @@ class Faulty:
 
     def __init__(self, trigger):
         self.trigger = trigger
+        self.reference = byte_reference()
 
     def encode_batch_flat(self, texts):
-        rows = byte_reference()(texts, add_special_tokens=False)["input_ids"]
+        rows = self.reference(texts, add_special_tokens=False)["input_ids"]
         rows = [row + [0] * (self.trigger in text) for row, text in zip(rows, texts, strict=True)]
         ends = np.cumsum([0, *map(len, rows)], dtype="<u8")
         return np.concatenate(rows).astype("<u4").tobytes(), ends.tobytes()
@@ -33,8 +37,7 @@ def test_ordinary_text_is_encoded_by_fastokens_with_the_ids_of_transformers(name
 
 
 @pytest.mark.skipif(ON_OLDEST_TRANSFORMERS, reason="it gives SmolLM2 rules that fastokens takes")
-def test_a_byte_that_fastokens_refuses_falls_back_for_its_chunk_alone(monkeypatch):
-    monkeypatch.setattr(plan, "CHUNK_RECORDS", 2)
+def test_a_byte_that_fastokens_refuses_falls_back_for_its_text_alone():
     texts = ["a\x04b", "a  1", "c", "d"]
     table = build(texts, SMOL)
     assert table.rows == reference(SMOL)(texts)["input_ids"]
@@ -66,6 +69,56 @@ def test_an_engine_that_disagrees_during_a_build_is_not_believed(texts):
     table = build(texts, tokenizer, seq_len=10_000)
     assert (table.rows, table.engine) == (byte_reference()(texts)["input_ids"], "transformers")
     assert build(["sound"], tokenizer).engine == "fastokens"
+
+
+def checked_by_words(engine):
+    """The engine with its checks, and the list of all texts that transformers is then given."""
+    asked, encode = [], wrap(byte_reference()).encode
+    fast = FastEngine(engine, lambda texts: asked.extend(texts) or encode(texts), by_words=True)
+    asked.clear()
+    return fast, asked
+
+
+def test_transformers_sees_a_word_or_a_character_only_once():
+    fast, asked = checked_by_words(Faulty("FAULT"))
+    fast.encode(["So the café,\n  the bar "])
+    asked.clear()
+    [row] = fast.encode(["So the bar café,\n  the nééw"])
+    assert row.tolist() == byte_reference().encode("So the bar café,\n  the nééw")[1:]
+    assert "".join(asked) == " nééw"
+
+
+@pytest.mark.parametrize("trigger", ["two", "one two"], ids=["in a word", "across words"])
+@pytest.mark.parametrize("before", [[], ["So one"], ["So two one"], ["So one two"]])
+def test_a_fault_is_found_whatever_was_checked_before(trigger, before):
+    fast, _ = checked_by_words(Faulty(trigger))
+    with contextlib.suppress(Mismatch):
+        fast.encode(before)
+    with pytest.raises(Mismatch):
+        fast.encode(["So one two"])
+
+
+def test_a_doubtful_character_is_tried_once_and_stays_doubtful():
+    fast, asked = checked_by_words(Faulty("ß"))
+    assert fast.encode(["é", "ß"]) == [None, None]
+    asked.clear()
+    assert (fast.encode(["a", "ß"]), asked) == ([None, None], [])
+    assert fast.encode(["é"])[0] is not None
+
+
+def test_the_memory_of_words_is_bounded(monkeypatch):
+    monkeypatch.setattr(agreement, "MOST_WORDS", 5)
+    fast, asked = checked_by_words(Faulty("FAULT"))
+    for text in ("a b c", "d e f", "a b c"):
+        fast.encode([text])
+    assert "".join(asked).count("b") == 2
+
+
+def test_a_text_is_the_sum_of_its_words():
+    rng = random.Random(0)
+    for _ in range(2000):
+        text = "".join(rng.choices("ab.  \n\t\xa0", k=rng.randrange(12)))
+        assert agreement.words_of(text) == [w for w in re.split(r"(?<=\S)(?= )", text) if w]
 
 
 def test_an_engine_that_disagrees_on_the_probes_is_never_used():
