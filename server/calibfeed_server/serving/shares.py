@@ -88,7 +88,16 @@ def summarize(share: Share, lengths: Indexes, batch_size: int) -> Summary:
 
 
 def _longest_first(rows: Indexes, lengths: Indexes) -> Indexes:
-    return rows[np.argsort(-lengths[rows], kind="stable")]
+    return rows[_by_falling(lengths[rows])]
+
+
+def _by_falling(values: Indexes) -> Indexes:
+    return _by_rising(values.max(initial=0) - values)
+
+
+def _by_rising(values: Indexes) -> Indexes:
+    """A stable argsort of values from 0 up. NumPy sorts those of 16 bits in linear time."""
+    return np.argsort(values.astype(np.min_scalar_type(values.max(initial=0))), kind="stable")
 
 
 def _balance(lengths: Indexes, size: int) -> Indexes:
@@ -97,18 +106,28 @@ def _balance(lengths: Indexes, size: int) -> Indexes:
     Rows are dealt in rounds from the longest down, and in each round the lightest share takes the
     longest row. So row counts differ by at most one, and totals by at most the longest row.
     """
-    by_length = np.argsort(-lengths, kind="stable")
-    owners = np.empty(len(lengths), np.int64)
-    totals = np.zeros(size, np.int64)
-    for start in range(0, len(lengths), size):
-        dealt = by_length[start : start + size]
-        lightest_first = np.argsort(totals, kind="stable")
-        owners[dealt] = lightest_first[: len(dealt)]
-        totals[lightest_first[: len(dealt)]] += lengths[dealt]
+    count, by_length = len(lengths), _by_falling(lengths)
+    takers = _deal(lengths[by_length], size)
     # Shares that got a row in the last round become the first ranks, as with a plain stride.
-    ranks = np.argsort(lightest_first)[owners]
-    order = np.empty(len(lengths), np.int64)
-    order[np.argsort(np.arange(len(lengths)) % size, kind="stable")] = np.argsort(
-        ranks, kind="stable"
-    )
+    ranks = np.empty(count, np.int64)
+    ranks[by_length] = np.argsort(takers[-1])[takers.ravel()[:count]]
+    strides = np.arange(takers.size).reshape(takers.shape).T.ravel()
+    order = np.empty(count, np.int64)
+    order[strides[strides < count]] = _by_rising(ranks)
     return order
+
+
+def _deal(falling: Indexes, size: int) -> Indexes:
+    """For each round of `size` rows, the shares from the lightest to the heaviest before it.
+
+    A round of equal rows leaves that order as it is. So the loop visits only the others, and there
+    are no more of those than there are different lengths.
+    """
+    before_last = falling[: (len(falling) - 1) // size * size].reshape(-1, size)
+    unequal = before_last[:, 0] != before_last[:, -1]
+    totals = np.zeros(size, np.int64)
+    orders = [np.arange(size)]
+    for dealt in before_last[unequal]:
+        totals[orders[-1]] += dealt
+        orders.append(totals.argsort(kind="stable"))
+    return np.array(orders)[np.concatenate([[0], np.cumsum(unequal)])]
