@@ -12,8 +12,9 @@ def signature_of(stat: os.stat_result) -> str:
 
 def file_digest(path: Path) -> str:
     digest = hashlib.sha256()
-    buffer = memoryview(bytearray(1 << 20))
     with path.open("rb", buffering=0) as file:
+        # Clearing a large buffer for each of many small files would cost more than hashing them.
+        buffer = memoryview(bytearray(min(1 << 20, 4096 + os.fstat(file.fileno()).st_size)))
         while count := file.readinto(buffer):
             digest.update(buffer[:count])
     return digest.hexdigest()

@@ -4,12 +4,15 @@ import contextlib
 import json
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from calibfeed.contract.errors import CalibfeedError, NotFound, Unavailable
 from calibfeed.contract.recipe import File, Files, Recipe
+from calibfeed.contract.wire.launches import OTHER_TABLE
 from calibfeed.contract.wire.recipes import encode_recipe
+from calibfeed.loading.launch import RankInLaunch, find_launch
 from calibfeed.prepare.progress import Progress, warn
 from calibfeed.prepare.staging import StagingArea
 from calibfeed.prepare.upload import upload
@@ -41,17 +44,40 @@ def prepare(
         StagingArea(in_place=connection.embedded) as stage,
         contextlib.closing(Progress()) as progress,
     ):
-        conversation = _Conversation(connection, stage.add(anchored), stage, progress, meanwhile)
+        staged = stage.add(anchored)
+        conversation = _Conversation(connection, staged, stage, progress, meanwhile)
+        if not quiet and (launch := find_launch()):
+            conversation.rank = RankInLaunch(*launch, _as_written(anchored, staged))
         conversation.request.pipeline_version = pipeline
         prepared = connection.retry(conversation.attempt)
         stage.memo.save()
-    manifest, lines = json.loads(prepared.dataset.manifest_json), list(prepared.notes)
-    # Waiting for another rank's server counts. Waiting only for a tokenizer to load does not.
-    if not prepared.cache_hit or (conversation.builds > 0 and manifest["created"] >= started):
-        lines += [f"{one['message']} {one['remedy']}" for one in manifest["report"]["findings"]]
+    if conversation.rank:
+        conversation.rank.got(prepared.dataset.id, prepared.notes)
+    lines = [note for note in prepared.notes if not note.startswith(OTHER_TABLE)]
+    if not prepared.cache_hit or conversation.builds > 0:
+        manifest = json.loads(prepared.dataset.manifest_json)
+        # Waiting for another rank's server counts. Waiting only for a tokenizer to load does not.
+        if not prepared.cache_hit or manifest["created"] >= started:
+            lines += [f"{one['message']} {one['remedy']}" for one in manifest["report"]["findings"]]
     for line in () if quiet else lines:
         warn(line)
     return prepared
+
+
+def _as_written(anchored: Recipe, staged: Recipe) -> bytes:
+    """The recipe with paths in the place of their content. What is in memory counts by content."""
+
+    def name(given: Any, location: Any) -> str:
+        if not isinstance(location, Files):
+            return str(location)
+        if isinstance(given, Path):
+            return location.label
+        return " ".join(file.digest for file in location.files)
+
+    pairs = zip(anchored.all_sources, staged.all_sources, strict=True)
+    sources = [replace(source, path=name(given.path, source.path)) for given, source in pairs]
+    named = staged.with_all_sources(sources, tokenizer=name(anchored.tokenizer, staged.tokenizer))
+    return encode_recipe(named).SerializeToString(deterministic=True)
 
 
 class _Conversation:
@@ -64,17 +90,14 @@ class _Conversation:
         meanwhile: Callable[[], object] | None,
     ) -> None:
         self.builds = 0
+        self.rank: RankInLaunch | None = None
         self._metadata = connection.metadata
-        self.request = dataset_pb2.PrepareRequest(recipe=encode_recipe(staged))
-        self._paths = stage.paths
+        self.request = dataset_pb2.PrepareRequest()
+        encode_recipe(staged, self.request.recipe)
+        self._staged = staged
+        self._stage = stage
         self._progress = progress
         self._meanwhile = meanwhile
-        self._files = {
-            file.digest: (location.label, file)
-            for location in (staged.tokenizer, *(source.path for source in staged.all_sources))
-            if isinstance(location, Files)
-            for file in location.files
-        }
 
     def attempt(self, stub: Any, retrier: Retrier) -> dataset_pb2.Prepared:
         """One stub is one replica, so the uploads are where the next request looks for them."""
@@ -97,6 +120,8 @@ class _Conversation:
         )
 
     def _ask(self, stub: Any, retrier: Retrier) -> dataset_pb2.PrepareResponse:
+        if self.rank:
+            self.request.launch = self.rank.encode()
         call = stub.Prepare(self.request, metadata=self._metadata)
         building = False
         last: dataset_pb2.PrepareResponse | None = None
@@ -120,15 +145,21 @@ class _Conversation:
             meanwhile()
 
     def _locate(self, digests: Iterable[str]) -> list[tuple[File, Path]]:
-        found = []
+        staged, paths, found = self._staged, self._stage.paths, []
+        files = {
+            file.digest: (location.label, file)
+            for location in (staged.tokenizer, *(source.path for source in staged.all_sources))
+            if isinstance(location, Files)
+            for file in location.files
+        }
         for digest in dict.fromkeys(digests):
-            if digest not in self._files:
+            if digest not in files:
                 raise CalibfeedError(f"The server asked for {digest!r:.80}, no file of the recipe.")
-            label, file = self._files[digest]
-            if digest not in self._paths:
+            label, file = files[digest]
+            if digest not in paths:
                 raise NotFound(
                     f"{file.name} of {label!r} is neither on this machine nor on the server. Put "
                     "it back, or name its new place in the recipe."
                 )
-            found.append((file, self._paths[digest]))
+            found.append((file, paths[digest]))
         return found

@@ -37,16 +37,11 @@ class DigestMemo:
         """The digest and the size. A file that is not `lasting` is not worth remembering."""
         stat = path.stat()
         signature = signature_of(stat)
-        entry = self._folder / hashlib.sha256(os.fsencode(path)).hexdigest()
-        worthwhile = lasting and stat.st_size >= _LEAST_BYTES
         settled = time.time() - stat.st_ctime >= SETTLE_SECONDS
-        if not (digest := _recall(entry, signature) if worthwhile else None):
-            if worthwhile and settled and stat.st_size >= _SHARED_BYTES:
-                digest = _hash_once(path, entry, signature, stat.st_size)
-            else:
-                digest = _hash_unchanged(path, signature)
-                if worthwhile and settled:
-                    self._learned[entry] = _note(signature, digest)
+        if lasting and stat.st_size >= _LEAST_BYTES:
+            digest = self._remembered(path, signature, stat.st_size, settled)
+        else:
+            digest = _hash_unchanged(path, signature)
         if settled:
             self.settled[path] = signature
         return digest, stat.st_size
@@ -74,6 +69,17 @@ class DigestMemo:
             for entry, text in self._learned.items():
                 # A reader that meets half an entry cannot parse it, and hashes the file.
                 entry.write_text(text)
+
+    def _remembered(self, path: Path, signature: str, size: int, settled: bool) -> str:
+        entry = self._folder / hashlib.sha256(os.fsencode(path)).hexdigest()
+        if digest := _recall(entry, signature):
+            return digest
+        if settled and size >= _SHARED_BYTES:
+            return _hash_once(path, entry, signature, size)
+        digest = _hash_unchanged(path, signature)
+        if settled:
+            self._learned[entry] = _note(signature, digest)
+        return digest
 
     def _prune(self) -> None:
         entries = list(self._folder.iterdir())

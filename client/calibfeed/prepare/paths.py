@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -11,6 +11,7 @@ from calibfeed.contract.errors import InvalidRequest, NotFound
 from calibfeed.contract.formats import format_of
 from calibfeed.contract.media_files import media_beside, media_kind
 from calibfeed.contract.options import suggestion
+from calibfeed.prepare.listing import BrokenLink, Listing
 
 _ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", re.ASCII)
@@ -49,40 +50,43 @@ def local_path(given: str | os.PathLike[str]) -> Path | None:
     return None if could_be_name(given) and not os.path.lexists(path) else path
 
 
-def data_files(path: Path) -> dict[str, Path]:
-    """The files of a file, folder or glob, by relative name and in reading order."""
-    if os.path.isdir(path):
-        root, found = path, list(_walk(path))
-    elif os.path.isfile(path):
-        root, found = path.parent, [path]
-    elif os.path.exists(path):
-        raise InvalidRequest(f"{path} is a pipe or a device. Write the data to a file first.")
-    else:
-        root, found = _expand(path)
+def data_files(path: Path) -> Listing:
+    """The files of a file, folder or glob."""
+    try:
+        if os.path.isdir(path):
+            (found := Listing(path)).add_folder()
+        elif os.path.isfile(path):
+            (found := Listing(path.parent)).add_file(path.name)
+        elif os.path.exists(path):
+            raise InvalidRequest(f"{path} is a pipe or a device. Write the data to a file first.")
+        else:
+            found = _expand(path)
+    except BrokenLink as error:
+        # Leaving it out would silently calibrate on a part of the data.
+        raise missing(Path(error.args[0]), "file") from None
     if not found:
         raise NotFound(f"The folder {path} holds no files, apart from hidden ones.")
-    return dict(sorted((file.relative_to(root).as_posix(), file) for file in found))
+    return found
 
 
-def with_media(
-    source: Path, found: dict[str, Path], mentions: Callable[[Path], list[str]] | None
-) -> dict[str, Path]:
-    """Adds to a source's files the media that they name, if `mentions` is there to find them."""
-    data = {name: path for name, path in found.items() if not media_kind(name)}
+def add_media(found: Listing, mentions: Callable[[Path], list[str]]) -> None:
+    """Adds the images and clips that the files of a file's or a glob's listing name."""
+    if data := {name: found.root / name for name in found if not media_kind(name)}:
+        for name in media_beside(found.root, data, mentions):
+            found.add_file(name)
+
+
+def names_to_send(found: Listing) -> list[str]:
+    """The names in reading order, without the media that a link leads to outside the source."""
+    media = {name for name in found.linked if media_kind(name)}
+    data = [name for name in found if not media_kind(name)] if media else []
     if not data:
-        return found
-    name, path = next(iter(found.items()))
-    root = path.parents[name.count("/")]
-    media = {name: path for name, path in found.items() if name not in data}
-    if mentions is not None and not os.path.isdir(source):
-        media |= {name: root / name for name in media_beside(root, data, mentions)}
+        return list(found)
     # In a Hub download, every file is a link into one folder of blobs.
-    blobs = {path.resolve().parent for path in data.values()}
-    homes = [root.resolve(), *(folder for folder in blobs if folder.name == "blobs")]
-    inside = {
-        name: path for name, path in media.items() if any(map(path.resolve().is_relative_to, homes))
-    }
-    return dict(sorted((data | inside).items()))
+    blobs = {Path(found.real(name)).parent for name in data}
+    homes = [Path(found.real_root), *(folder for folder in blobs if folder.name == "blobs")]
+    outside = {name for name in media if not any(map(Path(found.real(name)).is_relative_to, homes))}
+    return [name for name in found if name not in outside]
 
 
 def missing(path: Path, what: str) -> NotFound:
@@ -98,37 +102,19 @@ def missing(path: Path, what: str) -> NotFound:
     )
 
 
-def _expand(pattern: Path) -> tuple[Path, list[Path]]:
+def _expand(pattern: Path) -> Listing:
     # The folders that exist are taken literally, even if they have brackets in their names.
     root = next(parent for parent in pattern.parents if os.path.isdir(parent))
     rest = str(pattern.relative_to(root))
     if not globs.is_glob(rest):
         raise missing(pattern, "file or folder")
-    found: list[Path] = []
+    found = Listing(root)
     for match in globs.expand(root, rest):
+        name = "/".join(match.parts[len(root.parts) :])
         if os.path.isfile(match):
-            found.append(match)
+            found.add_file(name)
         elif os.path.isdir(match):
-            found.extend(_walk(match))
+            found.add_folder(name and f"{name}/")
     if not found:
         raise NotFound(f"No file on this machine matches {pattern}. Check the pattern.")
-    return root, found
-
-
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in above:
-        return
-    saved_dataset = (folder / "state.json").exists()
-    for entry in folder.iterdir():
-        # `datasets` leaves the results of map() beside a saved data set.
-        leftover = saved_dataset and entry.name.startswith("cache-")
-        if leftover or entry.name.startswith((".", "__")):
-            continue
-        if entry.is_dir():
-            yield from _walk(entry, (*above, real))
-        elif entry.is_file():
-            yield entry
-        elif not entry.exists():
-            # Leaving it out would silently calibrate on a part of the data.
-            raise missing(entry, "file")
+    return found

@@ -10,9 +10,12 @@ from typing import Any
 
 from calibfeed.contract.errors import InvalidRequest, NotFound, Unavailable
 from calibfeed.contract.recipe import File, Files, Recipe, Source
+from calibfeed.contract.wire.recipes import MANY_FILES
 from calibfeed.prepare.digests import DigestMemo
+from calibfeed.prepare.listing import Listing
+from calibfeed.prepare.listing_memo import ListingMemo
 from calibfeed.prepare.memory_rows import write_rows
-from calibfeed.prepare.paths import could_be_name, data_files, local_path, with_media
+from calibfeed.prepare.paths import add_media, could_be_name, data_files, local_path, names_to_send
 from calibfeed.prepare.tokenizers import save_tokenizer, tokenizer_files, tokenizer_label
 from calibfeed.transport.connection import cache_dir
 
@@ -28,9 +31,19 @@ class StagingArea(contextlib.ExitStack):
 
     def __init__(self, *, in_place: bool) -> None:
         super().__init__()
-        self.paths: dict[str, Path] = {}
         self.memo = DigestMemo(cache_dir())
         self._in_place = in_place
+        self._paths: dict[str, Path] = {}
+        self._listed: list[tuple[Files, Listing]] = []
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        """Where each staged file lies, by its digest. A cache hit has no need to work that out."""
+        while self._listed:
+            files, found = self._listed.pop()
+            for file, name in zip(files.files, names_to_send(found), strict=True):
+                self._paths[file.digest] = Path(found.real(name))
+        return self._paths
 
     def add(self, anchored: Recipe) -> Recipe:
         """The same recipe with `Files` for everything of the caller's."""
@@ -46,9 +59,12 @@ class StagingArea(contextlib.ExitStack):
 
     def _source(self, source: Source, for_processor: bool) -> Source:
         if isinstance(source.path, Path):
-            mentions = self.memo.mentions if for_processor else None
-            found = with_media(source.path, data_files(source.path), mentions)
-            return replace(source, path=self._files(str(source.path), found))
+            found = data_files(source.path)
+            if for_processor and not os.path.isdir(source.path):
+                add_media(found, self.memo.mentions)
+            files = self._listed_files(_unicode(str(source.path)), found)
+            self._listed.append((files, found))
+            return replace(source, path=files)
         if source.rows is None:
             return source
         rows: Any = source.rows
@@ -71,13 +87,37 @@ class StagingArea(contextlib.ExitStack):
         files = []
         for name, given in found.items():
             path = given.resolve()
-            digest, size = self.memo.digest(path, lasting=lasting)
-            self.paths[digest] = path
-            # A path that protobuf cannot carry is uploaded instead.
-            in_place = self._in_place and _unicode(str(path)) == str(path)
-            local = (str(path), self.memo.settled.get(path, "")) if in_place else ()
-            files.append(File(_unicode(name), digest, size, *local))
+            files.append(self._hashed(name, path, lasting=lasting))
+            self._paths[files[-1].digest] = path
         return Files(_unicode(label), tuple(files))
+
+    def _listed_files(self, label: str, found: Listing) -> Files:
+        """A source's files. Of many, only those that were touched since the last call are read."""
+        if len(found) < MANY_FILES:
+            names = names_to_send(found)
+            return Files(label, tuple(self._hashed(name, Path(found.real(name))) for name in names))
+        memo = ListingMemo(cache_dir(), label, found, in_place=self._in_place)
+        if unchanged := memo.unchanged():
+            return unchanged
+        known, files, doubtful = memo.untouched(), [], []
+        for name in names_to_send(found):
+            real, signature = found.real(name), found.signature(name)
+            if name in known:
+                files.append(self._file(name, *known[name], real, signature))
+                continue
+            files.append(self._hashed(name, path := Path(real)))
+            if self.memo.settled.get(path) != signature:
+                doubtful.append(name)
+        return memo.save(Files(label, tuple(files)), doubtful)
+
+    def _hashed(self, name: str, path: Path, *, lasting: bool = True) -> File:
+        digest, size = self.memo.digest(path, lasting=lasting)
+        return self._file(name, digest, size, str(path), self.memo.settled.get(path, ""))
+
+    def _file(self, name: str, digest: str, size: int, path: str, signature: str) -> File:
+        # A path that protobuf cannot carry is uploaded instead.
+        local = (path, signature) if self._in_place and _unicode(path) == path else ()
+        return File(_unicode(name), digest, size, *local)
 
     def _temporary_folder(self) -> Path:
         return Path(self.enter_context(tempfile.TemporaryDirectory(prefix="calibfeed-")))

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,11 @@ class ResolvedRecipe:
     all_sources: tuple[ResolvedSource, ...]  # As in `Recipe`, the sample of `like` is the last.
     tokenizer: ResolvedTokenizer
     prefers_version_1: bool = False  # Whether a cached table of that pipeline is the answer.
+    # Results that take long for a recipe of many files. A copy starts without them.
+    kept: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"kept": {}}
 
     @property
     def sources(self) -> tuple[ResolvedSource, ...]:
@@ -94,12 +99,17 @@ class ResolvedRecipe:
         }
 
     def dataset_id(self, fingerprint: str) -> str:
-        return json_digest(self.identity(fingerprint))[:ID_LENGTH]
+        return self._digest(fingerprint)[:ID_LENGTH]
 
     @property
     def key(self) -> str:
         """Names the request before the tokenizer is loaded. Several may lead to one dataset id."""
-        return json_digest(self.identity(self.tokenizer.key))
+        return self._digest(self.tokenizer.key)
+
+    def _digest(self, fingerprint: str) -> str:
+        if (key := ("digest", fingerprint)) not in self.kept:
+            self.kept[key] = json_digest(self.identity(fingerprint))
+        return str(self.kept[key])
 
     def describe(self, fingerprint: str) -> dict[str, Any]:
         """The resolved recipe, for the manifest."""
@@ -152,14 +162,30 @@ def resolve_recipe(recipe: Recipe, access: Access) -> ResolvedRecipe:
     """Fixes sources and tokenizer to commits or digests. It may ask the network and so block."""
     settings = access.settings
     settings.enforce("max_seq_len", recipe.seq_len, f"seq_len={recipe.seq_len}")
-    for file in callers_files(recipe):
-        if not file.local_path:
-            check_size(file.size, file.name, settings)
-        elif not settings.embedded:
-            raise Unauthorized("Only an embedded server reads a caller's path. Upload the file.")
+    files = callers_files(recipe)
+    uploaded = [file for file in files if not file.local_path]
+    if len(uploaded) < len(files) and not settings.embedded:
+        raise Unauthorized("Only an embedded server reads a caller's path. Upload the file.")
+    if largest := max(uploaded, key=lambda file: file.size, default=None):
+        check_size(largest.size, largest.name, settings)
     tokenizer = _resolve_tokenizer(recipe.tokenizer, recipe.trust_remote_code, access)
     sources = (_keeping_preset(recipe, resolve(source, access)) for source in recipe.all_sources)
     return ResolvedRecipe(recipe, tuple(sources), tokenizer)
+
+
+def resolve_again(earlier: ResolvedRecipe, access: Access) -> ResolvedRecipe:
+    """Resolves a recipe that was resolved before, and returns `earlier` itself if nothing moved.
+
+    The caller's own files are named by their digests, so only the other sources are asked.
+    """
+    recipe = earlier.recipe
+    tokenizer = _resolve_tokenizer(recipe.tokenizer, recipe.trust_remote_code, access)
+    sources = tuple(
+        known if isinstance(one.path, Files) else _keeping_preset(recipe, resolve(one, access))
+        for one, known in zip(recipe.all_sources, earlier.all_sources, strict=True)
+    )
+    same = (tokenizer, sources) == (earlier.tokenizer, earlier.all_sources)
+    return earlier if same else ResolvedRecipe(recipe, sources, tokenizer)
 
 
 def _resolve_tokenizer(given: str | Files, trust: bool, access: Access) -> ResolvedTokenizer:

@@ -6,11 +6,14 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from cachetools import LRUCache
+
 from calibfeed.contract.recipe import Recipe
 from calibfeed_server.builds.build import Build, BuildTools, Missing, Ready
 from calibfeed_server.builds.fair_queue import FairQueue
-from calibfeed_server.builds.identity import ResolvedRecipe, resolve_recipe
+from calibfeed_server.builds.identity import ResolvedRecipe, resolve_again, resolve_recipe
 from calibfeed_server.builds.inputs import Inputs
+from calibfeed_server.builds.launches import Launches
 from calibfeed_server.builds.leases import Leases
 from calibfeed_server.builds.pool import Pool
 from calibfeed_server.builds.single_flight import Progress, SingleFlight
@@ -21,6 +24,11 @@ from calibfeed_server.store.digests import json_digest
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.tables import is_whole_id
 
+# Requests of this size list so many files that their resolved recipes are worth keeping.
+_LARGE_REQUEST_BYTES = 16 * 1024
+# The kept requests together, or about 250,000 files. Each takes some ten times its size in memory.
+_KEPT_REQUEST_BYTES = 24 * 1024**2
+
 
 class Preparer:
     def __init__(self, settings: Settings, cache: Cache, leases: Leases) -> None:
@@ -30,6 +38,10 @@ class Preparer:
         # Its own threads, so that a Hub that hangs does not hold up the opening of tables.
         self._threads = ThreadPoolExecutor(256, thread_name_prefix="resolve")
         self._under_way: dict[bytes, asyncio.Future[ResolvedRecipe]] = {}
+        self._kept: LRUCache[bytes, tuple[ResolvedRecipe, int]] = LRUCache(
+            _KEPT_REQUEST_BYTES, getsizeof=lambda kept: kept[1]
+        )
+        self.launches = Launches(settings)
 
     async def resolve(self, recipe: Recipe, request: bytes) -> ResolvedRecipe:
         """Callers with the same `request` share a thread, however long a download takes."""
@@ -38,19 +50,25 @@ class Preparer:
             recipe = replace(recipe, exclude=(*filter(is_whole_id, recipe.exclude), *whole))
         if request not in self._under_way:
             loop = asyncio.get_running_loop()
-            resolving = loop.run_in_executor(self._threads, self._resolve, recipe)
-            resolving.add_done_callback(lambda _: self._forget(request))
+            earlier, _ = self._kept.get(request, (None, 0))
+            resolving = loop.run_in_executor(self._threads, self._resolve, recipe, earlier)
+            resolving.add_done_callback(lambda _: self._resolved(request))
             self._under_way[request] = resolving
         return await asyncio.shield(self._under_way[request])
 
-    def _resolve(self, recipe: Recipe) -> ResolvedRecipe:
+    def _resolve(self, recipe: Recipe, earlier: ResolvedRecipe | None) -> ResolvedRecipe:
         self._tools.cache.lay_out()
+        # The same words in `exclude` may stand for other tables by now.
+        if earlier is not None and earlier.recipe.exclude == recipe.exclude:
+            return resolve_again(earlier, self._access)
         return resolve_recipe(recipe, self._access)
 
-    def _forget(self, request: bytes) -> None:
+    def _resolved(self, request: bytes) -> None:
         resolving = self._under_way.pop(request)
-        if not resolving.cancelled():
-            resolving.exception()  # Or asyncio complains about a failure that nobody waited for.
+        # Asking for the exception also keeps asyncio from logging one that nobody waited for.
+        failed = resolving.cancelled() or resolving.exception()
+        if not failed and len(request) >= _LARGE_REQUEST_BYTES:
+            self._kept[request] = resolving.result(), min(len(request), _KEPT_REQUEST_BYTES)
 
     async def with_offline_copies(self, resolved: ResolvedRecipe) -> ResolvedRecipe:
         """Puts copies in the place of sources that are out of reach, unless the table is cached."""
@@ -92,6 +110,7 @@ class Preparer:
     async def close(self) -> None:
         await self._flights.close()
         await self._tools.pool.close()
+        await self.launches.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 

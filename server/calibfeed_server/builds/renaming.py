@@ -3,6 +3,7 @@
 An id follows from content, so whoever built the table may have had other paths and revisions.
 """
 
+import json
 import re
 from typing import Any
 
@@ -13,6 +14,15 @@ from calibfeed_server.sources.kinds.file_sets import FileSet
 from calibfeed_server.store.manifest import Manifest
 
 _ROW_OPTIONS = {each.name for each in option_fields(Source) if each.metadata["in_id"] == "rows"}
+
+
+def json_as_named_by(resolved: ResolvedRecipe, manifest: Manifest) -> str:
+    """`as_named_by` as JSON, which is kept for as long as the table stays open."""
+    of, text = resolved.kept.get("manifest", (None, ""))
+    if of is not manifest:
+        text = json.dumps(as_named_by(resolved, manifest))
+        resolved.kept["manifest"] = manifest, text
+    return str(text)
 
 
 def as_named_by(resolved: ResolvedRecipe, manifest: Manifest) -> Manifest:
@@ -70,6 +80,9 @@ def _sources_with_data(table: Manifest) -> list[tuple[dict[str, Any], dict[str, 
 def _renamed(value: Any, names: dict[str, str]) -> Any:
     """Replaces names in all sentences of a JSON value, but not one like "rows" that is a word."""
     changed = [old for old, new in names.items() if old != new and not old.isalpha()]
+    # A pattern of all the names in a large folder would take seconds to compile.
+    text = json.dumps(value)
+    changed = [old for old in changed if json.dumps(old)[1:-1] in text]
     if not changed:
         return value
     choices = "|".join(map(re.escape, sorted(changed, key=len, reverse=True)))

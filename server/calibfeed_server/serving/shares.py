@@ -130,4 +130,4 @@ def _deal(falling: Indexes, size: int) -> Indexes:
     for dealt in before_last[unequal]:
         totals[orders[-1]] += dealt
         orders.append(totals.argsort(kind="stable"))
-    return np.array(orders)[np.concatenate([[0], np.cumsum(unequal)])]
+    return np.take(np.array(orders), np.concatenate([[0], np.cumsum(unequal)]), axis=0)

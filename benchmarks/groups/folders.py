@@ -1,0 +1,49 @@
+"""A cache hit on a folder of many small files, beside the least that can notice a change."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import calibfeed
+from benchmarks import reference
+from benchmarks.processes import server
+from benchmarks.programs.stopwatch import TOKENIZER
+from benchmarks.results import Figure, Row
+from benchmarks.run import Run
+from calibfeed.prepare.digests import SETTLE_SECONDS
+
+# A hit costs the same whatever the files hold, and equal ones are uploaded once.
+_TEXTS = 200
+
+
+def measure(run: Run) -> Iterator[Row]:
+    hits, stats = Figure("calibfeed", "s", []), Figure("one stat of each", "s", [])
+    with run.scratch() as folder, server(folder) as started:
+        paths = _write_files(folder / "data", run.size(50_000))
+        time.sleep(SETTLE_SECONDS)  # A file that was just written is hashed on every call.
+        recipe = calibfeed.Recipe(folder / "data", tokenizer=TOKENIZER, num_samples=16)
+        built = calibfeed.Client(started.address).prepare(recipe)
+        for _ in range(run.repeats):
+            began = time.perf_counter()
+            for path in paths:
+                os.stat(path)
+            stats.values.append(time.perf_counter() - began)
+            began = time.perf_counter()
+            table = calibfeed.Client(started.address).prepare(recipe)
+            hits.values.append(time.perf_counter() - began)
+            reference.expect(table.cache_hit and table.id == built.id, "calibfeed")
+        Path(paths[-1]).write_text(json.dumps({"text": "Changed."}))
+        reference.expect(
+            calibfeed.Client(started.address).prepare(recipe).id != built.id, "calibfeed"
+        )
+    yield Row(f"A hit on a folder of {len(paths):,} files", hits, stats, "at most", 5)
+
+
+def _write_files(folder: Path, count: int) -> list[str]:
+    folder.mkdir()
+    paths = [folder / f"part-{number:05}.jsonl" for number in range(count)]
+    for number, path in enumerate(paths):
+        path.write_text(json.dumps({"text": f"This is text number {number % _TEXTS}."}))
+    return list(map(str, paths))
