@@ -14,7 +14,7 @@ from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.pipeline.tokenizer.loading import load_tokenizer
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.sources.kinds.base import ResolvedSource
-from calibfeed_server.sources.records import Record, RecordStream, SourceFiles
+from calibfeed_server.sources.records import Record, RecordStream, SourceFiles, as_picks
 from calibfeed_server.store.table import TABLE_FILE, Table
 
 
@@ -59,7 +59,7 @@ def stream(values):
 
     stored = values if isinstance(values, list) else []
     files = SourceFiles(["rows.jsonl"], ["its digest"])
-    return RecordStream(records(values), files, "in order", lambda: records(stored))
+    return RecordStream(as_picks(records(values)), files, "in order", lambda: records(stored))
 
 
 def recipe_and_inputs(parts, like=None, **options):

@@ -20,7 +20,7 @@ from calibfeed_server.pipeline.records.forms.base import Found, Survey
 from calibfeed_server.pipeline.stages import packing
 from calibfeed_server.pipeline.stages.base import Context, Stage
 from calibfeed_server.pipeline.stages.rendering import Render, checked_text
-from calibfeed_server.sources.records import Record
+from calibfeed_server.sources.records import Pick, Positions, Record, as_picks, parsed
 from calibfeed_server.sources.sampling import orders
 from calibfeed_server.sources.sampling.segments import Segment
 
@@ -67,7 +67,7 @@ class AutoRound(Rules):
         facts = {"auto_round_order": own, "trimmed": _is_local(self.resolved.source)}
         return {name: value for name, value in facts.items() if value}
 
-    def shuffled(self, segments: Sequence[Segment], recipe: Recipe) -> tuple[Iterator[Record], str]:
+    def shuffled(self, segments: Sequence[Segment], recipe: Recipe) -> tuple[Iterator[Pick], str]:
         loader, seed = self._loader, recipe.seed
         if loader.records:
             rows = self.resolved.source.num_samples or recipe.num_samples or 0
@@ -75,7 +75,7 @@ class AutoRound(Rules):
             words = f"auto-round's shuffle of {most:,} streamed records; not uniform over all"
             return _streamed(segments, seed, loader.order, most), words
 
-        def order(total: int) -> list[orders.Positions]:
+        def order(total: int) -> list[Positions]:
             return np.split(_permutation(total, seed, loader.order), _ROUND_ENDS)
 
         captions = loader.order == "captions"
@@ -99,7 +99,7 @@ class AutoRound(Rules):
         return [*(own.get(stage, stage) for stage in usual), _DropRepetitive]
 
 
-def _permutation(total: int, seed: int, order: str) -> orders.Positions:
+def _permutation(total: int, seed: int, order: str) -> Positions:
     """The shuffle of `datasets.Dataset`, which is NumPy's, or else that of Python's lists."""
     if order.endswith("numpy"):
         return np.random.default_rng(seed).permutation(total)
@@ -108,7 +108,7 @@ def _permutation(total: int, seed: int, order: str) -> orders.Positions:
     return np.array(positions, np.int64)
 
 
-def _streamed(segments: Sequence[Segment], seed: int, order: str, most: int) -> Iterator[Record]:
+def _streamed(segments: Sequence[Segment], seed: int, order: str, most: int) -> Iterator[Pick]:
     """The first `most` records of the files or of their shuffled stream, perhaps shuffled again."""
     first, _, again = order.partition(", then ")
     stream = _shuffled_stream(segments, seed) if first == "stream" else orders.in_order(segments)
@@ -120,20 +120,20 @@ def _streamed(segments: Sequence[Segment], seed: int, order: str, most: int) -> 
         yield from records
 
 
-def _shuffled_stream(segments: Sequence[Segment], seed: int) -> Iterator[Record]:
+def _shuffled_stream(segments: Sequence[Segment], seed: int) -> Iterator[Pick]:
     """The order of `load_dataset(..., streaming=True).shuffle(seed)`.
 
     The shuffled files are dealt into lanes, which fill a buffer in turn, a batch each. A full
     buffer is shuffled, and all but half its size is given out.
     """
 
-    def batches(lane: Sequence[int]) -> Iterator[list[Record]]:
+    def batches(lane: Sequence[int]) -> Iterator[list[Pick]]:
         records = orders.in_order([segments[at] for at in lane])
         return iter(lambda: list(itertools.islice(records, _BUFFER // _LANES)), [])
 
     files = np.random.default_rng(seed).permutation(len(segments))
     lanes = [batches(lane.tolist()) for lane in np.array_split(files, _LANES)]
-    chance, buffer = np.random.default_rng(seed), list[Record]()
+    chance, buffer = np.random.default_rng(seed), list[Pick]()
     for turn in itertools.zip_longest(*lanes):
         for batch in filter(None, turn):
             buffer += batch
@@ -144,17 +144,17 @@ def _shuffled_stream(segments: Sequence[Segment], seed: int) -> Iterator[Record]
     yield from (buffer[at] for at in chance.permutation(len(buffer)))
 
 
-def _captions(segments: Sequence[Segment], seed: int) -> Iterator[Record]:
+def _captions(segments: Sequence[Segment], seed: int) -> Iterator[Pick]:
     """The order of audiocaps. Captions are stripped, and empty ones take no part in the shuffle."""
     kept: list[Record] = []
     empty: list[Record] = []
-    for record in orders.in_order(segments):
+    for record in parsed(orders.in_order(segments)):
         caption = record.value.get("caption") if isinstance(record.value, dict) else None
         if isinstance(caption, str):
             record.value["caption"] = caption = caption.strip()
         (empty if caption == "" else kept).append(record)
     random.Random(seed).shuffle(kept)
-    yield from kept + empty
+    yield from as_picks(kept + empty)
 
 
 def _is_local(source: Source) -> bool:

@@ -98,7 +98,7 @@ class Fold:
                 "name": tally.source.label,
                 "files": list(stream.files.files),
                 "sampling": stream.sampling,
-                "notes": sorted(own.sentences),
+                "notes": own.shown(),
                 **tally.details(),
                 **totals([tally], seq_len),
             }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from calibfeed.contract.errors import CalibfeedError
 from calibfeed_server.pipeline.attached import carried_media
 from calibfeed_server.pipeline.items import Dropped, Sample
 from calibfeed_server.pipeline.plan import Chunk, Plan
@@ -17,6 +18,7 @@ from calibfeed_server.pipeline.tokenizer.encoder import TextEncoder
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.pipeline.tokenizer.templates import ChatTemplate
 from calibfeed_server.sources.access import Access
+from calibfeed_server.sources.batches import Batch
 from calibfeed_server.sources.notes import Notes
 from calibfeed_server.sources.records import MediaFile, Record, SourceFiles
 from calibfeed_server.store.record_hashes import RecordSet
@@ -32,6 +34,11 @@ class Mapped:
     @property
     def records(self) -> int:
         return len(self.items)
+
+    @property
+    def failed(self) -> bool:
+        """Whether it holds an error. One may pass, as an outage does, so it is not to be stored."""
+        return any(isinstance(item, Dropped) and item.error for item in self.items)
 
     @property
     def tokens(self) -> int:
@@ -77,19 +84,28 @@ class Mapper:
     def __call__(self, chunk: Chunk) -> Mapped:
         self._carried = dict(chunk.media or {})
         stages = [stage for stage in self.stages[chunk.source] if isinstance(stage, MapStage)]
-        return Mapped(list(through(stages, chunk.items)), chunk.notes)
+        batch = chunk.records.loaded(self._files[chunk.source].fetch)
+        items = list(through(stages, _records(batch, chunk.error)))
+        notes = Notes()
+        for each in (chunk.notes, *(run.notes for run in batch.runs)):
+            notes.update(each)
+        return Mapped(items, notes)
 
     def needs_local_files(self, chunk: Chunk) -> bool:
         """Whether mapping the chunk may open a file that only the server's machine has."""
-        return self.contexts[chunk.source].tokenizer.processor is not None and chunk.media is None
+        return chunk.records.needs_local_files or self._looks_for_media(chunk)
 
     def self_contained(self, chunk: Chunk) -> Chunk:
         """The chunk with the bytes of all local files that it needs. Its result is the same."""
-        if not self.needs_local_files(chunk):
+        if chunk.records.needs_local_files:
+            chunk = dataclasses.replace(chunk, records=chunk.records.self_contained())
+        if not self._looks_for_media(chunk):
             return chunk
         context = dataclasses.replace(self.contexts[chunk.source], stream=self._files[chunk.source])
-        records = [item for item in chunk.items if isinstance(item, Record)]
-        return dataclasses.replace(chunk, media=carried_media(records, context))
+        return dataclasses.replace(chunk, media=carried_media(chunk.records.records(), context))
+
+    def _looks_for_media(self, chunk: Chunk) -> bool:
+        return self.contexts[chunk.source].tokenizer.processor is not None and chunk.media is None
 
     def _find(self, files: SourceFiles, file: int, path: str) -> MediaFile | None:
         if (file, path) in self._carried:
@@ -116,9 +132,17 @@ class Inline:
 
 
 def _reopened(files: SourceFiles, place: tuple[Access, Path] | None) -> SourceFiles:
-    if place is None or files.reopen is None:
-        return files
-    return dataclasses.replace(files, find_media=files.reopen(*place))
+    return files.reopen(*place) if place and files.reopen else files
+
+
+def _records(batch: Batch, error: CalibfeedError | None) -> Iterator[Record | Dropped]:
+    """The parsed records, up to the first fault that ends the reading."""
+    try:
+        yield from batch.records()
+    except CalibfeedError as raised:
+        error = raised
+    if error:
+        yield Dropped("failed", error=error)
 
 
 def through(stages: Sequence[Stage], items: Iterable[Any]) -> Iterator[Any]:

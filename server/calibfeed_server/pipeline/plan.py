@@ -3,7 +3,8 @@
 Both follow from the recipe and the data alone, and the table does not depend on the chunks.
 """
 
-import dataclasses
+import itertools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,19 +12,28 @@ from typing import NamedTuple
 from calibfeed.contract.errors import CalibfeedError
 from calibfeed.contract.recipe import Recipe, Source
 from calibfeed_server.pipeline import mixing
-from calibfeed_server.pipeline.items import Dropped
 from calibfeed_server.pipeline.records.forms.base import Survey
 from calibfeed_server.pipeline.stages.base import RowRules
 from calibfeed_server.pipeline.survey import survey
 from calibfeed_server.runtime.settings import Settings
+from calibfeed_server.sources.batches import Batch
 from calibfeed_server.sources.notes import Notes
-from calibfeed_server.sources.records import MediaFile, Record, RecordStream, SourceFiles
+from calibfeed_server.sources.records import (
+    MediaFile,
+    Parsed,
+    Pick,
+    Record,
+    RecordStream,
+    SourceFiles,
+)
 from calibfeed_server.store.record_hashes import Hashes, RecordSet
 
 # These bound the memory of a chunk.
 CHUNK_RECORDS = 1024
 CHUNK_BYTES = 512 * 1024
 _LEAST_RECORDS = 8
+# A chunk of rows that the map downloads may be so many times as large.
+_MOST_REMOTE_SCALE = 64
 
 
 class Input(NamedTuple):
@@ -61,14 +71,16 @@ class Chunk:
 
     source: int  # Index into `Plan.sources`.
     number: int  # Its place among that source's chunks, from 0.
-    items: list[Record | Dropped]
+    records: Batch
+    error: CalibfeedError | None  # What ended the reading after these records.
     notes: Notes  # Those that the plan made while it cut this chunk.
+    total: int | None  # How many records the source has, if the plan has counted them.
     has_media: bool = False
     # If it is self-contained: what each of its records' paths finds, by file and path.
     media: Mapping[tuple[int, str], MediaFile | None] | None = None
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self.records) + (self.error is not None)
 
 
 def make_plan(
@@ -102,27 +114,35 @@ def chunks(
 
     It also ends with a record that holds media, since one photo can become 68 MB.
     """
-    read = number = 0
+    read = number = remote_bytes = 0
     told = Notes()
     while True:
-        most = CHUNK_RECORDS if rows is None else rows - read if read < rows else read // 2
-        chunk = Chunk(source, number, [], Notes())
-        size = 0
+        # Whoever maps remote rows reads their row groups from the start, so these chunks grow.
+        scale = min(max(remote_bytes // (4 * CHUNK_BYTES), 1), _MOST_REMOTE_SCALE)
+        most = sys.maxsize if rows is None else rows - read if read < rows else read // 2
+        most = min(max(most, _LEAST_RECORDS), CHUNK_RECORDS * scale)
+        picks: list[Pick] = []
+        size, error, has_media = 0, None, False
         try:
-            for record in stream.records:
-                chunk.items.append(record)
-                if holds_media and holds_media(record):
-                    stream.count()  # The fold will ask, and counting may make notes.
-                    chunk = dataclasses.replace(chunk, has_media=True)
+            for run, place in itertools.islice(stream.picks, most):
+                if holds_media:  # The record is parsed to find out, and is passed on that way.
+                    record = run.record(place)
+                    run, place, has_media = Parsed([record]), 0, holds_media(record)
+                picks.append((run, place))
+                if (size := size + run.sizes[place]) >= CHUNK_BYTES * scale or has_media:
                     break
-                full = len(chunk) == min(max(most, _LEAST_RECORDS), CHUNK_RECORDS)
-                if full or (size := size + record.size) >= CHUNK_BYTES:
-                    break
-        except CalibfeedError as error:
-            chunk.items.append(Dropped("failed", error=error))
-        if not chunk.items:
+            if has_media:
+                stream.count()  # The fold will ask, and counting may make notes.
+        except CalibfeedError as raised:
+            error = raised
+        if not (picks or error):
             return
-        chunk.notes.update(stream.notes.since(told))
-        told.update(chunk.notes)
+        notes = stream.notes.since(told)
+        told.update(notes)
+        total = stream.count() if stream.counted and picks else None
+        chunk = Chunk(source, number, Batch.of(picks), error, notes, total, has_media)
         yield chunk
+        if error:
+            return
         read, number = read + len(chunk), number + 1
+        remote_bytes += sum(int(run.sizes.sum()) for run in chunk.records.runs if run.is_remote)

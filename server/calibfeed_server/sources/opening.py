@@ -4,15 +4,16 @@ import contextlib
 import functools
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from calibfeed.contract.recipe import Recipe
+from calibfeed.contract.recipe import Recipe, Source
 from calibfeed_server.sources.access import Access
-from calibfeed_server.sources.formats.base import Reading, Spool
-from calibfeed_server.sources.kinds.base import ResolvedSource
-from calibfeed_server.sources.notes import Notes
-from calibfeed_server.sources.records import MediaFile, Record, RecordStream, SourceFiles
+from calibfeed_server.sources.formats.base import Reader, Reading
+from calibfeed_server.sources.formats.table import open_reader
+from calibfeed_server.sources.kinds.base import Listing, ResolvedSource
+from calibfeed_server.sources.records import Pick, RecordStream, SourceFiles, parsed
 from calibfeed_server.sources.rules import ReadingRules
 from calibfeed_server.sources.sampling import orders
 from calibfeed_server.sources.sampling.segments import DataFile, Segment, cut
@@ -22,6 +23,11 @@ from calibfeed_server.sources.shard import Shard
 _FEW_SHARDS = 4
 _SMALL_BYTES = 32 * 1024**2
 _SMALL_SLICE_ROWS = 10_000
+
+_UNIFORM = "uniform over all records"
+# The rows to reckon with at first, when a recipe takes all that there are.
+_ALL = 100_000
+_OPEN_READERS = 256
 
 
 @contextlib.contextmanager
@@ -42,51 +48,64 @@ def open_records(
     small = len(shards) <= _FEW_SHARDS and sum(shard.size for shard in shards) <= _SMALL_BYTES
     if recipe.shuffle and small:
         shards = [shard if shard.path else _whole_copy(shard, scratch) for shard in shards]
-    with contextlib.ExitStack() as stack:
-        content, index = (
-            Spool(stack.enter_context(tempfile.TemporaryFile(dir=scratch))) for _ in range(2)
-        )
-        reading = Reading(
-            listing.source,
-            rules.any_keys_are_ids,
-            access.settings,
-            scratch,
-            content,
-            index,
-            Notes(),
-            listing.media if media else None,
-        )
+    folder = listing.media if media else None
+    reading = Reading(listing.source, rules.any_keys_are_ids, access.settings, scratch, folder)
+    with contextlib.closing(reading):
         files = {shard.name: DataFile(at, shard, reading) for at, shard in enumerate(shards)}
         segments = [
             segment
             for selection in listing.selections
             for segment in cut([files[name] for name in selection.names], selection.rows)
         ]
-        records, sampling = _order(segments, recipe, rules)
-        names = list(files)
+        picks, sampling = _order(segments, resolved.source, recipe, rules)
+        names, numbered = list(files), list(files.values())
         way = f"{listing.source.unit} {listing.source.field}"  # These decide what a position is.
+        ids = [f"{resolved.data.file_id(name)} {way}" for name in names]
         yield RecordStream(
-            records,
+            picks,
             SourceFiles(
                 names,
-                [f"{resolved.data.file_id(name)} {way}" for name in names],
+                ids,
                 lambda file, path: listing.media.find(names[file], path),
-                functools.partial(_reopen, resolved),
+                lambda file, indexes: numbered[file].reader.fetch(indexes),
+                functools.partial(_reopen, resolved, names, ids),
             ),
             sampling,
-            lambda: orders.in_order(segments),
+            lambda: parsed(orders.in_order(segments)),
             reading.notes,
             functools.cache(lambda: _count(segments)),
+            counted=sampling == _UNIFORM,
         )
     resolved.data.check_unchanged(access)
 
 
 def _reopen(
-    resolved: ResolvedSource, access: Access, scratch: Path
-) -> Callable[[int, str], MediaFile | None]:
-    listing = functools.cache(lambda: resolved.data.listing(resolved.source, access, scratch))
-    names = functools.cache(lambda: list(listing().shards))
-    return lambda file, path: listing().media.find(names()[file], path)
+    resolved: ResolvedSource, names: list[str], ids: list[str], access: Access, scratch: Path
+) -> SourceFiles:
+    """A source's files for the map in another process. They are listed only if a chunk asks."""
+
+    lock = threading.Lock()  # Rows are fetched on several threads.
+
+    @functools.cache
+    def listed() -> tuple[Listing, Reading]:
+        listing = resolved.data.listing(resolved.source, access, scratch)
+        return listing, Reading(listing.source, False, access.settings, scratch)
+
+    def opened() -> tuple[Listing, Reading]:
+        with lock:
+            return listed()
+
+    @functools.lru_cache(_OPEN_READERS)
+    def reader(file: int) -> Reader:
+        listing, reading = opened()
+        return open_reader(file, listing.shards[names[file]], reading)
+
+    return SourceFiles(
+        names,
+        ids,
+        lambda file, path: opened()[0].media.find(names[file], path),
+        lambda file, indexes: reader(file).fetch(indexes),
+    )
 
 
 def _whole_copy(shard: Shard, folder: Path) -> Shard:
@@ -101,16 +120,16 @@ def _count(segments: Sequence[Segment]) -> int | None:
 
 
 def _order(
-    segments: Sequence[Segment], recipe: Recipe, rules: ReadingRules
-) -> tuple[Iterator[Record], str]:
+    segments: Sequence[Segment], source: Source, recipe: Recipe, rules: ReadingRules
+) -> tuple[Iterator[Pick], str]:
     if not recipe.shuffle:
-        return orders.in_order(segments), "the first records, in order"
+        return orders.named_in_order(segments), "the first records, in order"
     if own := rules.shuffled(segments, recipe):
         return own
     if all(segment.file.shard.path for segment in segments) or _is_small_slice(segments):
-        expected = (recipe.num_samples or 0) + recipe.skip
+        expected = (recipe.num_samples or source.num_samples or _ALL) + recipe.skip
         first_round = max(expected + expected // 2, 256)
-        return orders.uniform(segments, recipe.seed, first_round), "uniform over all records"
+        return orders.uniform(segments, recipe.seed, first_round), _UNIFORM
     return orders.by_shard(segments, recipe.seed), (
         f"by shard, then by row group or from the start of the file, {orders.LANES} at a time; "
         "not uniform over all records"

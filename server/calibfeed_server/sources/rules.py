@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from calibfeed.contract.recipe import Recipe
-from calibfeed_server.sources.records import Record
+from calibfeed_server.sources.records import Pick
 from calibfeed_server.sources.sampling.segments import Segment
 
 
@@ -13,6 +13,6 @@ class ReadingRules:
 
     def shuffled(
         self, segments: Sequence[Segment], recipe: Recipe
-    ) -> tuple[Iterator[Record], str] | None:
+    ) -> tuple[Iterator[Pick], str] | None:
         """The records in another order than calibfeed's own, and its name for the report."""
         return None

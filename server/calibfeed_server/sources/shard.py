@@ -1,5 +1,6 @@
 """One data file, wherever it lies. Readers know a file only through this."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,4 +16,16 @@ class Shard:
 
     @classmethod
     def local(cls, name: str, path: Path) -> "Shard":
-        return cls(name, lambda: path.open("rb"), path)
+        return cls(name, functools.partial(_open, path), path)
+
+    def detached(self) -> "Shard":
+        """The shard as it can be pickled. A remote one keeps only its name."""
+        return Shard.local(self.name, self.path) if self.path else Shard(self.name, _closed)
+
+
+def _open(path: Path) -> BinaryIO:
+    return path.open("rb")
+
+
+def _closed() -> BinaryIO:
+    raise RuntimeError("A remote file cannot be opened while its records are parsed.")

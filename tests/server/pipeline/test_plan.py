@@ -8,8 +8,8 @@ from harness.tables import build, stream, turns, word_ids, word_tokenizer
 def sizes(values, rows):
     chunks = list(plan.chunks(0, stream(values), rows))
     assert [chunk.number for chunk in chunks] == list(range(len(chunks)))
-    assert [record.index for chunk in chunks for record in chunk.items] == list(range(len(values)))
-    return [len(chunk.items) for chunk in chunks]
+    assert [r.index for chunk in chunks for r in chunk.records.records()] == [*range(len(values))]
+    return [len(chunk) for chunk in chunks]
 
 
 def test_the_first_chunk_is_as_long_as_the_table_and_later_ones_grow():

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from calibfeed_server.sources.formats import compression
 from calibfeed_server.sources.formats.base import FileFormat
-from calibfeed_server.sources.formats.columnar import ColumnarReader, Wanted
+from calibfeed_server.sources.formats.columnar import ColumnarReader, Wanted, rows_in_a_batch
 
 _FILE_MAGIC = b"ARROW1\0\0"
 _STREAM_MAGIC = b"\xff\xff\xff\xff"
@@ -22,8 +22,8 @@ class ArrowReader(ColumnarReader):
     def count(self, enough: int | None = None) -> int:
         if self._total is None:
             rows = 0
-            with self.explained():
-                for _, batch in self.batches(lambda *_: True):
+            with self.parser.explained():
+                for _, batch in self._whole_batches():
                     rows += int(batch.num_rows)
                     if enough is not None and rows >= enough and not self.shard.path:
                         return rows
@@ -31,6 +31,16 @@ class ArrowReader(ColumnarReader):
         return self._total
 
     def batches(self, wanted: Wanted) -> Iterator[tuple[int, Any]]:
+        for first, batch in self._whole_batches():
+            step = rows_in_a_batch(batch.num_rows, batch.get_total_buffer_size())
+            for start in range(0, batch.num_rows, step):
+                if wanted(first + start, first + min(start + step, batch.num_rows)):
+                    yield first + start, batch.slice(start, step)
+                    self._give_back_pages()
+            if not wanted(first + batch.num_rows, 2**63):
+                return
+
+    def _whole_batches(self) -> Iterator[tuple[int, Any]]:
         first = size = 0
         for batch in self._stored_batches():
             if not first:
@@ -38,13 +48,11 @@ class ArrowReader(ColumnarReader):
             batch.validate()
             size += batch.get_total_buffer_size()
             self.check_total_size(size)
-            self.after_row()
+            self._give_back_pages()
             yield first, batch
             first += batch.num_rows
-            if not wanted(first, 2**63):
-                return
 
-    def after_row(self) -> None:
+    def _give_back_pages(self) -> None:
         # Mapped pages count as the worker's memory until they are given back.
         if self._mapping is not None:
             self._mapping.madvise(mmap.MADV_DONTNEED)

@@ -1,20 +1,24 @@
 """The protocol of a file format: what it declares, and what its reader is given and offers."""
 
 import abc
+import contextlib
 import errno
+import functools
+import mmap
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from calibfeed.contract.recipe import Source
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.sources.formats.writing import Export
 from calibfeed_server.sources.media import MediaFolder
 from calibfeed_server.sources.notes import Notes
-from calibfeed_server.sources.records import Record
+from calibfeed_server.sources.records import Pick, Positions, Run
 from calibfeed_server.sources.shard import Shard
 from calibfeed_server.sources.vocabulary import fold
 
@@ -31,9 +35,14 @@ def is_system_fault(error: Exception) -> bool:
 class Spool:
     """A scratch file that all readers of a source append to, to keep memory level."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, folder: Path) -> None:
         self.size = 0
-        self._file = file
+        self._folder = folder
+        self._mapping: mmap.mmap | None = None
+
+    @functools.cached_property
+    def _file(self) -> BinaryIO:
+        return tempfile.TemporaryFile(dir=self._folder)
 
     def append(self, data: bytes) -> None:
         self._file.write(data)
@@ -43,8 +52,23 @@ class Spool:
         self._file.flush()
         return os.pread(self._file.fileno(), size, start)
 
+    @contextlib.contextmanager
+    def mapped(self, start: int, size: int) -> Iterator[memoryview]:
+        """A view of these bytes. The pages that were touched count as memory only inside it."""
+        if self._mapping is None or len(self._mapping) < start + size:
+            self._file.flush()
+            self._mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping, before = self._mapping, start % mmap.PAGESIZE
+        yield memoryview(mapping)[start : start + size]
+        mapping.madvise(mmap.MADV_DONTNEED, start - before, size + before)
 
-@dataclass(frozen=True)
+    def close(self) -> None:
+        self._mapping = None
+        if "_file" in vars(self):
+            self._file.close()
+
+
+@dataclass
 class Reading:
     """What all readers of one source share."""
 
@@ -52,14 +76,24 @@ class Reading:
     any_keys_are_ids: bool  # See `ReadingRules`.
     settings: Settings
     scratch: Path
-    content: Spool  # Picked rows, and text that was decompressed, converted or downloaded.
-    index: Spool  # Where each record lies.
-    notes: Notes
     media: MediaFolder | None = None  # If a processor takes the records.
+
+    def __post_init__(self) -> None:
+        self.notes = Notes()
+        # Picked rows, and text that was decompressed, converted or downloaded.
+        self.content = Spool(self.scratch)
+        self.index = Spool(self.scratch)  # Where each record lies.
+        # Where readers left off in remote files, from the oldest to the newest.
+        self.cursors: dict[Hashable, Any] = {}
+
+    def close(self) -> None:
+        self.cursors.clear()
+        self.content.close()
+        self.index.close()
 
     def note(self, text: str) -> None:
         """Adds a sentence to the source's part of the report."""
-        self.notes.add(text)
+        self.notes.sentences[text] = None
 
     def named_columns(self) -> set[str]:
         """Every column that the source's options could mean, folded, if they name its words."""
@@ -80,7 +114,7 @@ class Reader(abc.ABC):
     reading: Reading
 
     @abc.abstractmethod
-    def sequence(self, start: int, stop: int | None) -> Iterator[Record]:
+    def sequence(self, start: int, stop: int | None) -> Iterator[Pick]:
         """The records from `start` up to `stop`, read no further than they are consumed."""
 
     @abc.abstractmethod
@@ -88,8 +122,16 @@ class Reader(abc.ABC):
         """How many records there are. It may stop counting once it has `enough`."""
 
     @abc.abstractmethod
-    def pick(self, indexes: Sequence[int]) -> Callable[[int], Record]:
-        """A function that gives any of these records. `indexes` ascend, and have been counted."""
+    def pick(self, indexes: Positions) -> list[Run]:
+        """Runs that hold these records, one after another. They ascend, and have been counted."""
+
+    def named(self, start: int, stop: int | None) -> Iterator[Pick]:
+        """Like `sequence`, but a remote file's records may be left for the map to `fetch`."""
+        return self.sequence(start, stop)
+
+    def fetch(self, indexes: Positions) -> Run:
+        """Reads records that `named` has left unread."""
+        raise NotImplementedError
 
     def entry_points(self) -> list[int]:
         """The records from which a sequence can start without reading those before."""

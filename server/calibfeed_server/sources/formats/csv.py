@@ -109,6 +109,11 @@ class CsvReader(SpanReader):
             return first
         return start, line, b"\n".join(piece[2] for piece in taken)
 
+    def detached(self) -> SpanReader:
+        if len(self._header.names) == 1:
+            _ = self._pads_rows  # `parse` asks this, and the copy cannot look at the file.
+        return super().detached()
+
     def parse(self, text: str, where: str) -> Any:
         names = self._header.names
         cells = self._cells(text.replace("\r\n", "\n").removesuffix("\r"))

@@ -2,15 +2,21 @@
 
 import codecs
 import contextlib
+import copy
 import functools
 import itertools
 import math
 import re
+import uuid
 from collections.abc import Generator, Iterable, Iterator
+from typing import Literal
+
+from cachetools import LRUCache
 
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed_server.sources.formats import compression
 from calibfeed_server.sources.formats.base import BadRecord, Reading
+from calibfeed_server.sources.notes import Notes
 from calibfeed_server.sources.shard import Shard
 
 _MARKS = (
@@ -29,6 +35,11 @@ _SAMPLE_BYTES = 64 * 1024
 # Other code pages, read as Windows-1252, give runs of accented letters, or signs within words.
 _NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[a-z]\xb9|[a-z][\xb3\xbf][a-z]")
 
+# What the bytes of a file that is not all UTF-8 turn out to be.
+_CodePage = Literal["utf-8", "cp1252", "unclear"]
+# Finding out may take a pass over the file, and each chunk has its own copy of a `Text`.
+_code_pages: LRUCache[uuid.UUID, _CodePage] = LRUCache(1024)
+
 
 class Text:
     """One file's text, with compression, encoding and byte-order mark undone."""
@@ -43,6 +54,17 @@ class Text:
         # Old Macs, and Excel's "CSV (Macintosh)", end lines with a carriage return alone.
         self._returns = head.count(b"\r") > 2 * head.count(b"\r\n") + head.count(b"\n") // 2
         self.head_is_all = len(raw_head) < compression.HEAD_BYTES
+        self._key = uuid.uuid4()
+
+    def detached(self, shard: Shard, reading: Reading) -> "Text":
+        """A copy for a reader's own copy."""
+        other = copy.copy(self)
+        other._shard, other._reading = shard, reading
+        return other
+
+    @property
+    def notes(self) -> Notes:
+        return self._reading.notes
 
     def head(self) -> bytes:
         """The first chunk. It is read afresh, as a folder may have too many files to keep each."""
@@ -69,7 +91,15 @@ class Text:
         try:
             return data.decode()
         except UnicodeDecodeError:
-            if self._is_cp1252:
+            if self._code_page == "unclear":
+                raise InvalidRequest(
+                    f"{self._shard.name} is not UTF-8, and its code page is not clear. Pass "
+                    "encoding=, such as 'cp1252' (Western), 'cp1250' (Central European), 'cp1251' "
+                    "(Cyrillic), 'mac_roman', 'gb18030' or 'shift_jis'."
+                ) from None
+            if self._code_page == "cp1252":
+                self.notes.read_as_cp1252[self._shard.name] = None
+                self._reading.note(f"{self._shard.name} is not UTF-8 and was read as Windows-1252.")
                 with contextlib.suppress(UnicodeDecodeError):
                     return data.decode("cp1252")
         raise BadRecord(
@@ -77,15 +107,29 @@ class Text:
             "encoding, pass encoding="
         )
 
-    @functools.cached_property
-    def _is_cp1252(self) -> bool:
-        """Whether this is Windows-1252 rather than UTF-8 with stray bytes. Refuses other files.
+    def settle(self, records: Iterable[bytes]) -> None:
+        """Looks at the file now, if `decode` would have to for one of these records."""
+        try:
+            for data in records:
+                data.decode()
+        except UnicodeDecodeError:
+            _ = self._code_page
 
-        It is asked only once a record is not UTF-8. The sample is the file's first words that are
-        not ASCII, wherever they lie, so that every record gets the same answer.
-        """
+    @functools.cached_property
+    def _code_page(self) -> _CodePage:
+        """It is asked only once a record is not UTF-8."""
         if not (self._guessed and self._encoding == "utf-8" and self._shard.path):
-            return False
+            return "utf-8"
+        if self._key not in _code_pages:
+            _code_pages[self._key] = self._guess_code_page()
+        return _code_pages[self._key]
+
+    def _guess_code_page(self) -> _CodePage:
+        """Whether this is Windows-1252, or UTF-8 with stray bytes.
+
+        The sample is the file's first words that are not ASCII, wherever they lie, so that every
+        record gets the same answer.
+        """
         sample = b""
         for chunk in itertools.filterfalse(bytes.isascii, self.chunks()):
             sample += b" ".join([b"", *itertools.filterfalse(bytes.isascii, chunk.split())])
@@ -94,7 +138,7 @@ class Text:
         valid = len(sample.decode(errors="ignore").encode())
         in_utf8 = valid - len(sample.decode("ascii", "ignore"))
         if in_utf8 > len(sample) - valid:
-            return False
+            return "utf-8"
         from charset_normalizer import from_bytes
 
         # The library's usual threshold alone would refuse Finnish, and short French.
@@ -102,14 +146,8 @@ class Text:
         if in_utf8 or not from_bytes(
             sample, threshold=threshold, cp_isolation=["cp1252"], enable_fallback=False
         ):
-            raise InvalidRequest(
-                f"{self._shard.name} is not UTF-8, and its code page is not clear. Pass "
-                "encoding=, such as 'cp1252' (Western), 'cp1250' (Central European), 'cp1251' "
-                "(Cyrillic), 'mac_roman', 'gb18030' or 'shift_jis'."
-            )
-        self._reading.notes.read_as_cp1252[self._shard.name] = None
-        self._reading.note(f"{self._shard.name} is not UTF-8 and was read as Windows-1252.")
-        return True
+            return "unclear"
+        return "cp1252"
 
     def _recoded(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         if self._encoding == "utf-8":

@@ -1,27 +1,28 @@
 """What text formats share. One scan notes where records lie, and only sampled ones are parsed."""
 
 import abc
-import functools
+import copy
+import dataclasses
 import itertools
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from calibfeed_server.sources.formats.base import BadRecord, Reader, Reading
 from calibfeed_server.sources.formats.decoding import Text
-from calibfeed_server.sources.records import Record
+from calibfeed_server.sources.formats.text_runs import Pieces, TextSpans
+from calibfeed_server.sources.formats.text_runs import Spans as Spans
+from calibfeed_server.sources.records import Pick, Positions, Record, Run
 from calibfeed_server.sources.shard import Shard
 
 # A record's offset in the text, its first line's number, and its bytes.
 Piece = tuple[int, int, bytes]
-# A row for each record: offset, size and line.
-Spans = NDArray[np.int64]
 
 _SPAN_BYTES = 24
 _SPANS_AT_ONCE = 1024
+# A run of pieces ends at so many bytes, since any record of it keeps all in memory.
+_RUN_BYTES = 64 * 1024
 
 
 class SpanReader(Reader):
@@ -40,7 +41,10 @@ class SpanReader(Reader):
 
     @abc.abstractmethod
     def parse(self, text: str, where: str) -> Any:
-        """One record's value. Raises BadRecord."""
+        """One record's value. Raises BadRecord.
+
+        It may run in another process, on a `detached` copy of the reader.
+        """
 
     def spans(self, chunks: Iterator[bytes]) -> Iterator[Spans]:
         """Where the records lie. A subclass may know a faster way than through `pieces`."""
@@ -57,18 +61,38 @@ class SpanReader(Reader):
             what = f"The size of the record at {self.shard.name} line {line}"
             raise settings.exceeded("max_record_bytes", what)
 
-    def sequence(self, start: int, stop: int | None) -> Iterator[Record]:
+    def detached(self) -> "SpanReader":
+        """A copy that can be pickled, parses records without the file, and has notes of its own."""
+        other = copy.copy(self)
+        other.shard = self.shard.detached()
+        other.reading = dataclasses.replace(self.reading, media=None)
+        other.text = self.text.detached(other.shard, other.reading)
+        return other
+
+    def sequence(self, start: int, stop: int | None) -> Iterator[Pick]:
         pieces = enumerate(self.pieces(self.text.chunks()))
+        run, size = Pieces(self), 0
         for index, (_, line, data) in itertools.islice(pieces, start, stop):
-            yield self._record(index, line, data)
+            run.append(index, line, data)
+            yield run, len(run.sizes) - 1
+            if (size := size + len(data) + _SPAN_BYTES) >= _RUN_BYTES:
+                run, size = Pieces(self), 0
 
     def count(self, enough: int | None = None) -> int:
         if not self._complete and (enough is None or self._count < enough):
             self._scan(enough)
         return self._count
 
-    def pick(self, indexes: Sequence[int]) -> Callable[[int], Record]:
-        return self._get
+    def pick(self, indexes: Positions) -> list[Run]:
+        found = []
+        for near in np.split(indexes, np.flatnonzero(np.diff(indexes // _SPANS_AT_ONCE)) + 1):
+            start, count = int(near[0]), int(near[-1] - near[0]) + 1
+            at = self._index_start + start * _SPAN_BYTES
+            data = self.reading.index.read(at, count * _SPAN_BYTES)
+            found.append(np.frombuffer(data, np.int64).reshape(-1, 3)[near - start])
+        spans, offset = np.concatenate(found), self.text.offset_in_file
+        spans[:, 0] += self._content_start if offset is None else offset
+        return [TextSpans(self, indexes, spans, self.reading.content if offset is None else None)]
 
     def _scan(self, enough: int | None) -> None:
         chunks: Iterator[bytes] = self.text.chunks()
@@ -88,22 +112,11 @@ class SpanReader(Reader):
             self.reading.content.append(chunk)
             yield chunk
 
-    def _get(self, index: int) -> Record:
-        span = self.reading.index.read(self._index_start + index * _SPAN_BYTES, _SPAN_BYTES)
-        start, size, line = memoryview(span).cast("q")
-        if self.text.offset_in_file is None:
-            data = self.reading.content.read(self._content_start + start, size)
-        else:
-            # Opened for each record, as a folder may have more files than a process may hold.
-            with self.shard.open() as file:
-                data = os.pread(file.fileno(), size, self.text.offset_in_file + start)
-        return self._record(index, line, data)
-
-    def _record(self, index: int, line: int, data: bytes) -> Record:
+    def record(self, index: int, line: int, data: bytes) -> Record:
         self.check_size(len(data), line)
         where = self.where(index, line)
-        record = functools.partial(Record, self.number, index, where, size=len(data))
         try:
-            return record(self.parse(self.text.decode(data), where))
+            value = self.parse(self.text.decode(data), where)
         except BadRecord as error:
-            return record(None, str(error))
+            return Record(self.number, index, where, None, str(error), len(data))
+        return Record(self.number, index, where, value, None, len(data))

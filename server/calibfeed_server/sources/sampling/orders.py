@@ -1,6 +1,5 @@
 """The orders in which a source's records are read. None depends on how many are consumed."""
 
-import array
 import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from calibfeed_server.runtime.permutation import derive, draws, permutation
-from calibfeed_server.sources.records import Record
+from calibfeed_server.sources.records import Pick, Positions
 from calibfeed_server.sources.sampling.segments import Segment
 
 # Dataset ids depend on these two, as they decide which rows of a remote source are chosen.
@@ -20,20 +18,26 @@ WINDOW = 128
 
 _THREADS = 8
 _DRAWS_AT_ONCE = 1 << 15
+_PICKS_AT_ONCE = 4096
 # Each round is a pass over the source, so rounds grow to a share of it, which bounds their number.
 _LARGE_ROUND = 1 << 18
 _MOST_FULL_ROUNDS = 16
 
 T = TypeVar("T")
-Positions = NDArray[np.int64]
 
 
-def in_order(segments: Sequence[Segment]) -> Iterator[Record]:
+def in_order(segments: Sequence[Segment]) -> Iterator[Pick]:
     for segment in segments:
         yield from segment.file.reader.sequence(segment.start, segment.stop)
 
 
-def uniform(segments: Sequence[Segment], seed: int, expected: int) -> Iterator[Record]:
+def named_in_order(segments: Sequence[Segment]) -> Iterator[Pick]:
+    """Like `in_order`, but remote rows may be left for the map to read."""
+    for segment in segments:
+        yield from segment.file.reader.named(segment.start, segment.stop)
+
+
+def uniform(segments: Sequence[Segment], seed: int, expected: int) -> Iterator[Pick]:
     """All records in a seeded order. `expected` only sizes the first round of reading."""
     key = derive(seed, "records")
     return at_positions(segments, lambda total: lazy_permutation(total, key, expected))
@@ -57,7 +61,7 @@ def lazy_permutation(count: int, key: int, first_round: int) -> Iterator[Positio
 
 def at_positions(
     segments: Sequence[Segment], order: Callable[[int], Iterable[Positions]]
-) -> Iterator[Record]:
+) -> Iterator[Pick]:
     """The records at the positions that `order` gives, in rounds, for the number of records.
 
     Each file is asked once a round for all its records, since a columnar one must be decoded anew.
@@ -65,18 +69,22 @@ def at_positions(
     starts = np.cumsum([0, *(segment.size() for segment in segments)])
     shifts = np.array([segment.start for segment in segments], np.int64) - starts[:-1]
     for positions in order(int(starts[-1])):
-        owners = np.searchsorted(starts, positions, side="right") - 1
         ascending = np.sort(positions)
-        getters = {
-            at: segments[at].file.reader.pick(array.array("q", (own + shifts[at]).tobytes()))
+        runs = [
+            run
             for at, own in enumerate(np.split(ascending, ascending.searchsorted(starts[1:-1])))
             if len(own)
-        }
-        for owner, index in zip(owners, positions + shifts[owners], strict=True):
-            yield getters[owner](int(index))
+            for run in segments[at].file.reader.pick(own + shifts[at])
+        ]
+        firsts = np.cumsum([0, *(len(run.sizes) for run in runs)])
+        for start in range(0, len(positions), _PICKS_AT_ONCE):
+            ranks = ascending.searchsorted(positions[start : start + _PICKS_AT_ONCE])
+            owners = firsts.searchsorted(ranks, side="right") - 1
+            places = (ranks - firsts[owners]).tolist()
+            yield from zip(map(runs.__getitem__, owners.tolist()), places, strict=True)
 
 
-def by_shard(segments: Sequence[Segment], seed: int) -> Iterator[Record]:
+def by_shard(segments: Sequence[Segment], seed: int) -> Iterator[Pick]:
     """Takes records in turn from `LANES` row groups or file prefixes, of different shards."""
     shards = permutation(len(segments), derive(seed, "shards")).tolist()
     runs = _in_turn((_runs(segments[at], derive(seed, "shard", at)) for at in shards), len(shards))
@@ -88,13 +96,13 @@ def by_shard(segments: Sequence[Segment], seed: int) -> Iterator[Record]:
     yield from _in_turn(itertools.chain(started, runs), LANES)
 
 
-def _started(records: Iterator[Record]) -> Iterator[Record]:
+def _started(records: Iterator[Pick]) -> Iterator[Pick]:
     """The same records, of which the first has been read already."""
     first = list(itertools.islice(records, 1))
     return itertools.chain(first, records)
 
 
-def _runs(segment: Segment, key: int) -> Iterator[Iterator[Record]]:
+def _runs(segment: Segment, key: int) -> Iterator[Iterator[Pick]]:
     """The segment's row groups in a seeded order, each shuffled a `WINDOW` at a time."""
     reader = segment.file.reader
     inner = [
@@ -104,12 +112,13 @@ def _runs(segment: Segment, key: int) -> Iterator[Iterator[Record]]:
     ]
     starts, stops = [segment.start, *inner], [*inner, segment.stop]
     for at in permutation(len(starts), key).tolist():
-        yield _shuffled(reader.sequence(starts[at], stops[at]), derive(key, at))
+        yield _shuffled(reader.named(starts[at], stops[at]), derive(key, at))
 
 
-def _shuffled(records: Iterator[Record], key: int) -> Iterator[Record]:
+def _shuffled(records: Iterator[Pick], key: int) -> Iterator[Pick]:
     while window := list(itertools.islice(records, WINDOW)):
-        order = permutation(len(window), derive(key, window[0].index))
+        run, place = window[0]
+        order = permutation(len(window), derive(key, int(run.indexes[place])))
         yield from (window[at] for at in order.tolist())
 
 

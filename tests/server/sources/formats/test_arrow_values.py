@@ -61,12 +61,12 @@ def test_calls_stored_as_json_text_keep_what_typed_columns_lose(bench, stored):
     records = [chat("f", json.dumps(each), {"a": {"type": "number"}}) for each in arguments]
     chats = [chat("f", each, {"a": {"type": "number"}}) for each in arguments]
     assert_plain(bench.values(stored(records)), chats)
-    assert not bench.stream.notes.sentences
+    assert not bench.stream.notes.shown()
 
 
 def test_typed_arguments_get_a_note(bench):
     bench.values({"a.parquet": parquet_bytes(CHATS)})
-    assert "store them as JSON text" in bench.stream.notes.sentences[0]
+    assert "store them as JSON text" in bench.stream.notes.shown()[0]
 
 
 def test_a_json_feature_keeps_its_nulls(tmp_path):

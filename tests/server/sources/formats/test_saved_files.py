@@ -38,7 +38,7 @@ def test_encodings_and_line_ends_change_nothing(bench, name, newline):
 
 def test_reading_as_windows_1252_is_noted(bench):
     assert bench.values({"a.txt": "Größe: 5 €".encode("cp1252")}) == ["Größe: 5 €"]
-    assert "Windows-1252" in bench.stream.notes.sentences[0]
+    assert "Windows-1252" in bench.stream.notes.shown()[0]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,56 @@
+"""The records of a chunk on their way to the map: found and put in order, but not yet parsed."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibfeed_server.sources.records import Fetch, Pick, Positions, Record, Run
+
+_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Records of one source, as a few runs that hold nothing else. It can be pickled."""
+
+    runs: tuple[Run, ...]
+    order: Positions  # For each record, its place among those of the runs, taken one after another.
+
+    @classmethod
+    def of(cls, picks: Sequence[Pick]) -> "Batch":
+        by_run: dict[Run, list[int]] = {}
+        for number, (run, _) in enumerate(picks):
+            by_run.setdefault(run, []).append(number)
+        places = np.array([place for _, place in picks], np.int64)
+        alike: dict[Hashable, list[Run]] = {}
+        for run in by_run:
+            alike.setdefault((type(run), run.group), []).append(run)
+        gathered = tuple(
+            runs[0].gather([(run, places[by_run[run]]) for run in runs]) for runs in alike.values()
+        )
+        numbers = [number for runs in alike.values() for run in runs for number in by_run[run]]
+        return cls(gathered, np.argsort(numbers))
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    @property
+    def needs_local_files(self) -> bool:
+        return any(run.needs_local_files for run in self.runs)
+
+    def self_contained(self) -> "Batch":
+        return Batch(tuple(run.self_contained() for run in self.runs), self.order)
+
+    def loaded(self, fetch: Fetch) -> "Batch":
+        """The batch with its records' bytes in memory. Remote files are read side by side."""
+        if sum(run.is_remote for run in self.runs) < 2:
+            return Batch(tuple(run.loaded(fetch) for run in self.runs), self.order)
+        with ThreadPoolExecutor(_THREADS) as pool:
+            return Batch(tuple(pool.map(lambda run: run.loaded(fetch), self.runs)), self.order)
+
+    def records(self) -> Iterator[Record]:
+        """Parses the records of a batch that is loaded. A fault is raised in its record's turn."""
+        picks = [(run, place) for run in self.runs for place in range(len(run.sizes))]
+        return (run.record(place) for run, place in map(picks.__getitem__, self.order.tolist()))
