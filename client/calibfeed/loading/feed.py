@@ -30,6 +30,11 @@ class Feed:
             return
         gone = f"The data set {self.id} is no longer in the server's cache"
         remedy = "Prepare it again and make a new loader; `calibfeed pin` prevents eviction."
+        if self.rebuild is None and (origin := self.manifest.get("origin")):
+            raise NotFound(
+                f"{gone}. It was {origin['kind']}, so it cannot be built again: import an export "
+                "of it, and this loader can go on."
+            )
         if self.rebuild is None:
             raise NotFound(f"{gone}, and this loader does not have its recipe. {remedy}")
         pipeline = self.manifest["identity"]["pipeline"]

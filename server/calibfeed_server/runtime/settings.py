@@ -73,7 +73,9 @@ class Settings:
     )
 
     auth_token: str | None = setting(None, "secret", "The bearer token that callers must send.")
-    admin_token: str | None = setting(None, "secret", "If set, only it may remove, pin or gc.")
+    admin_token: str | None = setting(
+        None, "secret", "If set, only it may remove, pin, gc, import, and move or remove names."
+    )
     tls_cert: Path | None = setting(None, "file", "The server's certificate chain (PEM).")
     tls_key: Path | None = setting(None, "file", "The server's private key (PEM).")
     tls_client_ca: Path | None = setting(None, "file", "Require client certificates from this CA.")
@@ -95,12 +97,13 @@ class Settings:
     max_audio_seconds: float = setting(600.0, "period", "One clip's length.")
     max_seq_len: int = setting(4 * 1024**2, "count", "A recipe's seq_len.")
     max_table_bytes: int = setting(32 * GIB, "bytes", "One table.")
+    max_named_bytes: int = setting(50 * GIB, "bytes", "Named, imported and sealed tables together.")
     max_batch_size: int = setting(65536, "count", "Rows in one batch.")
     max_build_seconds: float = setting(3600.0, "period", "One build's time.")
     max_build_memory: int = setting(8 * GIB, "bytes", "One build's resident memory.")
     max_queued_builds: int = setting(256, "count", "Builds that wait for a worker.")
     max_streams: int = setting(32768, "count", "Fetch and ReadRows streams open at once.")
-    max_exports: int = setting(32, "count", "Exports under way at once.")
+    max_exports: int = setting(32, "count", "Exports under way at once, and as many imports.")
     max_jobs: int = setting(4096, "count", "Dynamic jobs in the ledger.")
 
     def exceeded(self, limit: str, what: str) -> LimitExceeded:

@@ -167,7 +167,7 @@ class Table:
 
     def _check_unchanged(self) -> None:
         if self._state() != self._opened_as:
-            raise NotFound("The table's file was written to while it was read. Prepare it again.")
+            raise NotFound("The table's file was written to while it was read. Ask for it again.")
 
     def _state(self) -> tuple[int, int]:
         stat = os.fstat(self._descriptor)
