@@ -1,4 +1,4 @@
-"""Has glibc keep the memory of a few messages, where it would return each one's to the kernel."""
+"""Has glibc keep the memory of a few messages or images, and not return it to the kernel."""
 
 import contextlib
 import ctypes
@@ -12,11 +12,11 @@ _LARGEST_FROM_HEAP = 4 * 1024**2
 _MOST_KEPT = 16 * 1024**2
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(largest: int = _LARGEST_FROM_HEAP, most: int = _MOST_KEPT) -> None:
     """Tunes malloc, unless the environment does. New pages cost up to 40% of a stream's CPU."""
     if {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"} & os.environ.keys():
         return
     with contextlib.suppress(AttributeError):  # Other C libraries need not have it.
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
-        mallopt(_TRIM_THRESHOLD, _MOST_KEPT)
+        mallopt(_MMAP_THRESHOLD, largest)
+        mallopt(_TRIM_THRESHOLD, most)
