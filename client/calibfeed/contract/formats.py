@@ -4,7 +4,6 @@ The server's module `sources/formats/NAME.py` reads the format, writes it, or do
 """
 
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 from calibfeed.contract.options import one_of
 
@@ -37,13 +36,16 @@ FORMATS = tuple(name for name, format in TABLE.items() if format.read)
 EXPORT_FORMATS = tuple(name for name, format in TABLE.items() if format.written)
 check_export_format = one_of(*EXPORT_FORMATS)
 
+_BY_ENDING = {ending: name for name in FORMATS for ending in TABLE[name].endings}
+_BY_RARE_ENDING = {ending: name for name in FORMATS for ending in TABLE[name].rare_endings}
+
 
 def format_of(file_name: str, *, rare: bool = True) -> str | None:
     """The format in which a file of this name is read, if its ending names one."""
-    path = PurePosixPath(file_name.lower())
-    if path.suffix in (".gz", ".gzip", ".zst", ".zstd"):
-        path = path.with_suffix("")
-    for name in FORMATS:
-        if path.suffix in TABLE[name].endings + (TABLE[name].rare_endings if rare else ()):
-            return name
-    return None
+    # It runs for each file of a folder, for which `pathlib` is too slow.
+    stem, _, last = file_name.lower().rstrip("/").rpartition("/")[2].rpartition(".")
+    if last in ("gz", "gzip", "zst", "zstd"):
+        stem, _, last = stem.rpartition(".")
+    if not stem:
+        return None
+    return _BY_ENDING.get(f".{last}") or (_BY_RARE_ENDING.get(f".{last}") if rare else None)

@@ -11,6 +11,7 @@ from calibfeed.contract.wire.blocks import Block
 from calibfeed.loading import agreement
 from calibfeed.loading.collation import Collator
 from calibfeed.loading.feed import Feed
+from calibfeed.loading.launch import warn_of_other_tables
 from calibfeed.loading.options import LoaderOptions
 from calibfeed.loading.placement import Batch, as_arrays, as_tensors
 from calibfeed.loading.spares import Spares
@@ -32,6 +33,8 @@ class BaseLoader:
 
     def __init__(self, feed: Feed, options: LoaderOptions, tensors: bool = False) -> None:
         options.check_server(embedded=feed.connection.embedded)
+        if not options.unsplit:
+            warn_of_other_tables(feed.id)
         options.check_table(feed.num_rows)
         self._feed = feed
         self._options = options

@@ -13,7 +13,7 @@ from calibfeed_server.builds import version_1
 from calibfeed_server.builds.build import Missing, Ready
 from calibfeed_server.builds.identity import ResolvedRecipe
 from calibfeed_server.builds.preparer import Preparer
-from calibfeed_server.builds.renaming import as_named_by
+from calibfeed_server.builds.renaming import json_as_named_by
 from calibfeed_server.rpc.auth import admin_only
 from calibfeed_server.runtime import logs
 from calibfeed_server.runtime.settings import Settings
@@ -22,7 +22,7 @@ from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.tables import Entry
 
 
-def _dataset(entry: Entry) -> pb.Dataset:
+def _dataset(entry: Entry, manifest_json: str = "") -> pb.Dataset:
     """Encodes a table's entry. A manifest may list very many files, so call it in a thread."""
     return pb.Dataset(
         id=entry.id,
@@ -31,13 +31,13 @@ def _dataset(entry: Entry) -> pb.Dataset:
         size_bytes=manifests.size(entry.manifest),
         last_used=entry.last_used,
         pinned=entry.pinned,
-        manifest_json=json.dumps(entry.manifest),
+        manifest_json=manifest_json or json.dumps(entry.manifest),
     )
 
 
 def _prepared(ready: Ready, resolved: ResolvedRecipe) -> pb.Prepared:
-    manifest = as_named_by(resolved, ready.entry.manifest)
-    dataset = _dataset(dataclasses.replace(ready.entry, manifest=manifest))
+    manifest = ready.entry.manifest
+    dataset = _dataset(ready.entry, json_as_named_by(resolved, manifest))
     prepared = pb.Prepared(dataset=dataset, cache_hit=ready.cache_hit, notes=resolved.notes)
     if resolved.prefers_version_1:
         prepared.earlier_id = version_1.dataset_id(resolved, manifest["identity"]["tokenizer"])
@@ -53,6 +53,7 @@ class DatasetRpcs:
     async def Prepare(
         self, request: pb.PrepareRequest, context: Any
     ) -> AsyncIterator[pb.PrepareResponse]:
+        on_other_ranks = self._preparer.launches.arrive(request.launch)
         recipe = decode_recipe(request.recipe)
         resolved = await self._preparer.resolve(recipe, request.recipe.SerializeToString())
         if request.pipeline_version == 1 or not request.HasField("pipeline_version"):
@@ -62,6 +63,7 @@ class DatasetRpcs:
             async for update in updates:
                 if isinstance(update, Ready):
                     prepared = await asyncio.to_thread(_prepared, update, resolved)
+                    prepared.notes.extend(await on_other_ranks(update.entry.id))
                     yield pb.PrepareResponse(prepared=prepared)
                 elif isinstance(update, Missing):
                     yield pb.PrepareResponse(missing=pb.MissingFiles(digests=update.digests))
