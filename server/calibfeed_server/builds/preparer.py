@@ -33,7 +33,7 @@ _KEPT_REQUEST_BYTES = 24 * 1024**2
 class Preparer:
     def __init__(self, settings: Settings, cache: Cache, leases: Leases) -> None:
         self._access = Access(settings, cache.memo, cache.uploads)
-        self._tools = BuildTools(cache, leases, FairQueue(settings), Pool(settings))
+        self.tools = BuildTools(cache, leases, FairQueue(settings), Pool(settings))
         self._flights: SingleFlight[Ready | Missing] = SingleFlight()
         # Its own threads, so that a Hub that hangs does not hold up the opening of tables.
         self._threads = ThreadPoolExecutor(256, thread_name_prefix="resolve")
@@ -46,7 +46,7 @@ class Preparer:
     async def resolve(self, recipe: Recipe, request: bytes) -> ResolvedRecipe:
         """Callers with the same `request` share a thread, however long a download takes."""
         if prefixes := [id for id in recipe.exclude if not is_whole_id(id)]:
-            whole = [(await self._tools.cache.describe(prefix)).id for prefix in prefixes]
+            whole = [(await self.tools.cache.describe(prefix)).id for prefix in prefixes]
             recipe = replace(recipe, exclude=(*filter(is_whole_id, recipe.exclude), *whole))
         if request not in self._under_way:
             loop = asyncio.get_running_loop()
@@ -57,7 +57,7 @@ class Preparer:
         return await asyncio.shield(self._under_way[request])
 
     def _resolve(self, recipe: Recipe, earlier: ResolvedRecipe | None) -> ResolvedRecipe:
-        self._tools.cache.lay_out()
+        self.tools.cache.lay_out()
         # The same words in `exclude` may stand for other tables by now.
         if earlier is not None and earlier.recipe.exclude == recipe.exclude:
             return resolve_again(earlier, self._access)
@@ -74,8 +74,8 @@ class Preparer:
         """Puts copies in the place of sources that are out of reach, unless the table is cached."""
         if not any(source.repository for source in resolved.all_sources):
             return resolved
-        fingerprint = await self._tools.fingerprint(resolved.tokenizer.key)
-        if await self._tools.cached(resolved, fingerprint):
+        fingerprint = await self.tools.fingerprint(resolved.tokenizer.key)
+        if await self.tools.cached(resolved, fingerprint):
             return resolved
 
         def look() -> ResolvedRecipe:
@@ -88,20 +88,20 @@ class Preparer:
         self, resolved: ResolvedRecipe, caller: str
     ) -> AsyncGenerator[Progress | Ready | Missing, None]:
         """Progress, if there is a build, and last `Ready` or `Missing`."""
-        fingerprint = await self._tools.fingerprint(resolved.tokenizer.key)
-        if entry := await self._tools.cached(resolved, fingerprint):
+        fingerprint = await self.tools.fingerprint(resolved.tokenizer.key)
+        if entry := await self.tools.cached(resolved, fingerprint):
             yield _counted(Ready(entry, cache_hit=True), caller)
             return
         # Asked here too, since a shared build may have looked before this caller's upload ended.
         inputs = Inputs(resolved.recipe, self._access.uploads)
-        if missing := await self._tools.cache.in_thread(inputs.missing):
-            await self._tools.pool.warm()
+        if missing := await self.tools.cache.in_thread(inputs.missing):
+            await self.tools.pool.warm()
             yield Missing(missing)
             return
         # A build's errors name its caller's files, so callers with other names wait at its lease.
         flight = json_digest([resolved.key, resolved.describe(""), resolved.prefers_version_1])
         updates = self._flights.follow(
-            flight, lambda report: Build(self._tools, resolved, caller, report).run()
+            flight, lambda report: Build(self.tools, resolved, caller, report).run()
         )
         async with contextlib.aclosing(updates):
             async for update in updates:
@@ -109,7 +109,7 @@ class Preparer:
 
     async def close(self) -> None:
         await self._flights.close()
-        await self._tools.pool.close()
+        await self.tools.pool.close()
         await self.launches.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
