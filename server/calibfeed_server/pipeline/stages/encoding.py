@@ -4,25 +4,45 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from calibfeed_server.pipeline.items import BadRecord, Document, Dropped, Sample, Tokens
+from calibfeed_server.pipeline.items import BadRecord, Document, Dropped, Ids, Sample, Span, Tokens
 from calibfeed_server.pipeline.stages.base import MapStage
+from calibfeed_server.pipeline.tokenizer.generation_tags import TaggedSpans
 
 
 class Encode(MapStage):
     def __call__(self, items: Iterator[Document | Dropped]) -> Iterator[Sample | Dropped]:
-        """Encodes all the texts that need no mask in one call, which is far faster."""
-        chunk = list(items)
-        plain = [
+        """Encodes the chunk's texts together, which is far faster. `apply` does any that remain."""
+        chunk, encoder = list(items), self.context.encoder
+        texts = [
             (item, item.content)
             for item in chunk
-            if isinstance(item, Document) and isinstance(item.content, str) and not item.spans
+            if isinstance(item, Document)
+            and isinstance(item.content, str)
+            and (not item.spans or self.context.tokenizer.spellings)
         ]
-        encoded = self.context.encoder.encode([text for _, text in plain])
-        for (document, _), (ids, engine) in zip(plain, encoded, strict=True):
-            # A text that fails is tried again by itself, and is then a bad row.
-            if not isinstance(ids, Exception):
-                document.content, document.origin.engine = Tokens(ids), engine
+        slow = []
+        rows = encoder.encode_fast([text for _, text in texts])
+        for (document, text), ids in zip(texts, rows, strict=True):
+            if ids is not None and (tokens := self._masked(text, ids, document.spans)):
+                document.content, document.origin.engine = tokens, "fastokens"
+            elif not document.spans:
+                slow.append((document, text))
+        rows = encoder.encode_by_reference([text for _, text in slow])
+        for (document, _), ids in zip(slow, rows, strict=True):
+            if ids is not None:
+                document.content = Tokens(ids)
         return super().__call__(iter(chunk))
+
+    def _masked(self, text: str, ids: Ids, spans: list[Span] | None) -> Tokens | None:
+        """The ids with the mask of any spans, or None if only transformers can place that."""
+        if not spans:
+            return Tokens(ids)
+        spellings = self.context.tokenizer.spellings
+        if not (offsets := spellings and spellings.offsets(text, ids)):
+            return None
+        if isinstance(spans, TaggedSpans) and not spans.are_clear_in(offsets):
+            return None
+        return Tokens(ids, offsets.mask(spans))
 
     def apply(self, document: Document) -> Sample | Dropped:
         tokens = self._tokens(document)
@@ -38,6 +58,8 @@ class Encode(MapStage):
         content, tokenizer = document.content, self.context.tokenizer
         if isinstance(content, Tokens):
             return content
+        if isinstance(document.spans, TaggedSpans):
+            return document.spans.ask_transformers()
         try:
             if document.spans:
                 return Tokens(*tokenizer.encode_with_mask(content, document.spans))

@@ -39,7 +39,7 @@ from calibfeed_server.pipeline.records.named import named_tools
 from calibfeed_server.pipeline.records.parts import PARTLY_LEARNED
 from calibfeed_server.pipeline.records.reader import RecordReader
 from calibfeed_server.pipeline.stages.base import Context, MapStage
-from calibfeed_server.pipeline.tokenizer.generation_tags import has_tags, tagged_tokens
+from calibfeed_server.pipeline.tokenizer.generation_tags import has_tags, tagged_text, tagged_tokens
 from calibfeed_server.pipeline.tokenizer.masks import AssistantFinder
 from calibfeed_server.pipeline.tokenizer.processor import Processor
 from calibfeed_server.sources.records import Record
@@ -218,7 +218,10 @@ class Render(MapStage):
 
     def templated(self, origin: Origin, chat: Chat, attached: tuple[Attachment, ...]) -> Document:
         """What the template makes of the chat, with the assistant's part if a mask is wanted."""
-        text = self._template.render(chat)
+        with_tags = self._masked and has_tags(self._template, chat)
+        alone = not (attached or self._source.prompt_only)
+        tagged = tagged_text(self._finder, chat) if with_tags and alone else None
+        text = tagged[0] if tagged else self._template.render(chat)
         origin.omitted = self._template.omitted(chat, text)
         if not checked_text(text, origin).strip():
             raise BadRecord("the chat template prints nothing for this chat")
@@ -230,7 +233,9 @@ class Render(MapStage):
                     "sanitize_control_tokens."
                 )
             return Document(origin, self._sanitized(chat))
-        if self._masked and has_tags(self._template, chat):
+        if tagged:
+            return Document(origin, text, spans=tagged[1])
+        if with_tags:
             return Document(origin, tagged_tokens(self._finder, chat, text), media=media)
         spans = self._finder.spans(chat, text) if self._masked else None
         framed = self._tokenizer.frames_chat(text)

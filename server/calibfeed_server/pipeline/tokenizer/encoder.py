@@ -15,14 +15,8 @@ class TextEncoder:
         # All that one chunk can change for the next. Whoever maps chunks apart must pass it on.
         self.mismatched = False
 
-    def encode(self, texts: list[str]) -> list[tuple[Ids | Exception, str]]:
-        """Each text's ids or the tokenizer's error, with the name of the engine."""
-        rows = self._encode_fast(texts)
-        rest = [text for text, row in zip(texts, rows, strict=True) if row is None]
-        slow = iter(self._encode_by_reference(rest) if rest else ())
-        return [(next(slow), "transformers") if row is None else (row, "fastokens") for row in rows]
-
-    def _encode_fast(self, texts: list[str]) -> Sequence[Ids | None]:
+    def encode_fast(self, texts: list[str]) -> Sequence[Ids | None]:
+        """Each text's ids from fastokens, or None if transformers must encode it."""
         if texts and not self.mismatched and (fast := self._tokenizer.fast):
             try:
                 return fast.encode(texts)
@@ -30,12 +24,13 @@ class TextEncoder:
                 self.mismatched = True
         return [None] * len(texts)
 
-    def _encode_by_reference(self, texts: list[str]) -> list[Ids | Exception]:
+    def encode_by_reference(self, texts: list[str]) -> list[Ids | None]:
+        """Each text's ids from transformers, or None if it fails on that text."""
         try:
-            return list(self._tokenizer.encode(texts))
+            return list(self._tokenizer.encode(texts)) if texts else []
         except MemoryError:
             raise
-        except Exception as error:  # `tokenizers` raises no narrower kind.
+        except Exception:  # `tokenizers` raises no narrower kind.
             if len(texts) == 1:
-                return [error]
-            return [result for text in texts for result in self._encode_by_reference([text])]
+                return [None]
+            return [result for text in texts for result in self.encode_by_reference([text])]

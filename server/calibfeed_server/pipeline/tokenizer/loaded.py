@@ -6,6 +6,7 @@ import inspect
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,13 @@ import numpy as np
 import zstandard
 
 from calibfeed_server.pipeline.items import Ids, Mask, Span
-from calibfeed_server.pipeline.tokenizer.fast_engine import PROBES, FastEngine, load_fast_engine
+from calibfeed_server.pipeline.tokenizer.fast_engine import (
+    PROBES,
+    FastEngine,
+    load_fast_engine,
+    probe_texts,
+)
+from calibfeed_server.pipeline.tokenizer.offsets import Offsets, Spellings
 from calibfeed_server.pipeline.tokenizer.processor import Processor
 from calibfeed_server.pipeline.tokenizer.round_trips import has_own_code
 from calibfeed_server.runtime.settings import Settings
@@ -54,7 +61,7 @@ class Tokenizer:
 
     @functools.cached_property
     def fast(self) -> FastEngine | None:
-        """The fastokens engine, if it can be used. Builds with masks or from ids never load it."""
+        """The fastokens engine, if it can be used. Builds from ids never load it."""
         if not self._may_be_fast or self.compressed is None:
             return None
         definition = zstandard.decompress(self.compressed).decode()
@@ -72,16 +79,29 @@ class Tokenizer:
         encoded = backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(each.ids, np.int32) for each in encoded]
 
+    @functools.cached_property
+    def spellings(self) -> Spellings | None:
+        """What gives offsets for the ids of fastokens, if it gives those of transformers."""
+        if self.fast is None:
+            return None
+        spellings = Spellings(self.reference.backend_tokenizer, self.vocab_size)
+        if not spellings.keeps_characters:
+            return None
+        texts = probe_texts([each.content for each in self.reference.added_tokens_decoder.values()])
+        texts += [f"a{unicodedata.normalize('NFC', text)}" for text in PROBES]
+        for text, encoding in zip(texts, self._call(texts).encodings, strict=True):
+            derived = spellings.offsets(text, np.array(encoding.ids, np.int32))
+            if derived and not np.array_equal(derived, _offsets_of(encoding)):
+                return None
+        return spellings
+
     def encode_with_mask(self, text: str, spans: list[Span]) -> tuple[Ids, Mask]:
-        """A text's ids, and a mask of the tokens that have a character in one of the spans."""
+        """A text's ids from transformers, and a mask of those with a character in a span."""
         encoded = self._call([text])
         ids = np.array(encoded["input_ids"][0], np.int32)
-        mask = np.zeros(len(ids), np.uint8)
         if encoded.encodings:
-            starts, ends = np.array(encoded.encodings[0].offsets, np.int64).reshape(-1, 2).T
-            for start, end in spans:
-                mask[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)] = 1
-            return ids, mask
+            return ids, _offsets_of(encoded.encodings[0]).mask(spans)
+        mask = np.zeros(len(ids), np.uint8)
         for start, end in spans:  # A tokenizer written in Python gives no offsets.
             before, through = self.encode([text[:start], text[:end]])
             mask[common_length(before, ids) : len(through)] = 1
@@ -176,6 +196,11 @@ def common_length(one: Iterable[Any], other: Iterable[Any]) -> int:
     """How many leading items the two share."""
     pairs = zip(one, other, strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _offsets_of(encoding: Any) -> Offsets:
+    pairs = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64)
+    return Offsets(pairs[::2], pairs[1::2])
 
 
 def _encodes_by_backend_alone(reference: Any) -> bool:

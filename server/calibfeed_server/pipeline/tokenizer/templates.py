@@ -12,10 +12,11 @@ from jinja2.exceptions import SecurityError
 
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.recipe import Recipe
-from calibfeed_server.pipeline.items import BadRecord, Chat, Message
+from calibfeed_server.pipeline.items import BadRecord, Chat, Message, Span
 from calibfeed_server.pipeline.tokenizer import omissions, probes
 from calibfeed_server.pipeline.tokenizer.dialects import Dialect, with_json_arguments
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
+from calibfeed_server.pipeline.tokenizer.plain_chats import PlainRenderer, plain_renderer
 
 DATE = datetime(2025, 1, 1)
 
@@ -40,6 +41,9 @@ class ChatTemplate:
         self.exists = bool(self._given or tokenizer.reference.chat_template)
         self.overhead = functools.cache(self._overhead)
         self._dialect = functools.cache(self._new_dialect)
+        self._plain = functools.cache(
+            functools.partial(plain_renderer, tokenizer.reference, options=self._options)
+        )
         # The names that steer transformers itself, and so are no variables of the template.
         arguments = {*inspect.signature(tokenizer.reference.apply_chat_template).parameters}
         self._reserved = arguments - {"tools", "documents"} | {"self", "messages", "conversations"}
@@ -70,13 +74,27 @@ class ChatTemplate:
 
     def render(self, chat: Chat, *, prompt: bool = False) -> str:
         """The chat's text. With `prompt` it ends with the header of the assistant's next turn."""
+        plain = self._plain_way(chat)
+        if plain and (text := plain.render(self._translated(chat), prompt)) is not None:
+            return text
         return str(self.apply(chat, tokenize=False, add_generation_prompt=prompt))
+
+    def render_tagged(self, chat: Chat) -> tuple[str, list[Span]] | None:
+        """The text of a plain chat, and the spans of its generation tags. None for other chats."""
+        plain = self._plain_way(chat)
+        return plain.render_tagged(self._translated(chat)) if plain else None
+
+    def _plain_way(self, chat: Chat) -> PlainRenderer | None:
+        return None if chat.tools or chat.template_kwargs else self._plain(self.source(chat))
+
+    def _translated(self, chat: Chat) -> list[Message]:
+        has_processor = self.tokenizer.processor is not None
+        dialect = self._dialect(self.source(chat))
+        return dialect.translate(chat.messages, has_processor=has_processor)
 
     def apply(self, chat: Chat, **arguments: Any) -> Any:
         """Calls `apply_chat_template` with the chat in the spelling that this template reads."""
-        source = self.source(chat)
-        has_processor = self.tokenizer.processor is not None
-        messages = self._dialect(source).translate(chat.messages, has_processor=has_processor)
+        source, messages = self.source(chat), self._translated(chat)
         if chat.tools:
             arguments["tools"] = chat.tools
         if not chat.template_kwargs:
