@@ -5,7 +5,7 @@ are compared by their bits, so NaN and -0.0 come back as they were.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -28,20 +28,25 @@ def compact(array: Array) -> Packed:
     if array.nbytes < _LEAST_BYTES or array.itemsize > 8:
         return plain
     bits = np.ascontiguousarray(array).reshape(-1).view(f"u{array.itemsize}")
-    forms = [plain]
     # Indexes take a byte a cell, so runs are worth listing only if few cells differ from the last.
-    changes = np.concatenate([[True], bits[1:] != bits[:-1]])
-    few = np.count_nonzero(changes) * array.itemsize * _SHORTEST_RUN < len(bits)
-    if not few and (palette := _as_palette(array, bits)):
-        forms.append(palette)
-    else:
-        forms.append(_as_runs(array, bits, changes))
-    return min(forms, key=lambda form: form.nbytes)
+    few = _changes_less_than(bits, len(bits) / (array.itemsize * _SHORTEST_RUN))
+    packed = (None if few else _as_palette(array, bits)) or _as_runs(array, bits)
+    return packed if packed.nbytes < plain.nbytes else plain
 
 
-def _as_runs(array: Array, bits: Array, kept: Array) -> Packed:
-    """Packs each long run of equal cells as one value. `kept` marks the first cell of a run."""
-    starts = np.flatnonzero(kept)
+def _changes_less_than(bits: Array, limit: float) -> bool:
+    """Whether fewer cells than this start a run. An image passes it within its first lines."""
+    count = 1
+    for start in range(0, len(bits), _CHUNK_CELLS):
+        chunk = bits[start : start + _CHUNK_CELLS + 1]
+        if (count := count + int(np.count_nonzero(chunk[1:] != chunk[:-1]))) >= limit:
+            return False
+    return True
+
+
+def _as_runs(array: Array, bits: Array) -> Packed:
+    """Packs each long run of equal cells as one value."""
+    starts = np.concatenate([[0], np.flatnonzero(bits[1:] != bits[:-1]) + 1])
     lengths = np.diff(starts, append=len(bits))
     long = lengths >= _SHORTEST_RUN
     stored = np.where(long, 1, lengths)
@@ -51,11 +56,12 @@ def _as_runs(array: Array, bits: Array, kept: Array) -> Packed:
 
 
 def _as_palette(array: Array, bits: Array) -> Packed | None:
+    slot = _leading_bits if array.dtype == np.float32 else _scattered
     for channels, stride, size in _arrangements(array.shape):
         cells = bits.reshape(-1, channels, stride)
         palettes = np.zeros((channels, size), bits.dtype)
         indexes = np.empty(cells.shape, np.uint8 if size <= 256 else np.uint16)
-        if all(_fill(palettes[c], indexes[:, c], cells[:, c]) for c in range(channels)):
+        if all(_fill(palettes[c], indexes[:, c], cells[:, c], slot) for c in range(channels)):
             return Packed(array.shape, "palette", (palettes.view(array.dtype), indexes))
     return None
 
@@ -71,7 +77,7 @@ def _arrangements(shape: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
     yield 1, shape[-1], _WIDE_PALETTE
 
 
-def _fill(palette: Array, indexes: Array, cells: Array) -> bool:
+def _fill(palette: Array, indexes: Array, cells: Array, slot: Callable[[Array], Array]) -> bool:
     """Gives each cell's index in `palette`, which it fills. False if there are too many values.
 
     Sorting millions of cells would take as long as the processor did. So a hash table guesses,
@@ -79,12 +85,15 @@ def _fill(palette: Array, indexes: Array, cells: Array) -> bool:
     """
     known = {int(cells[0, 0]): 0}
     palette[0] = cells[0, 0]
-    slots = np.zeros(1 << _SLOT_BITS, indexes.dtype)
+    value_in = np.full(1 << _SLOT_BITS, palette[0])
+    index_in = np.zeros(1 << _SLOT_BITS, indexes.dtype)
     step = max(1, _CHUNK_CELLS // cells.shape[1])
     for start in range(0, len(cells), step):
         chunk = cells[start : start + step]
-        guesses = slots.take(_slot(chunk))
-        wrong = palette.take(guesses) != chunk
+        slots = slot(chunk)
+        # No slot is out of range, and this mode checks that the fastest.
+        guesses = index_in.take(slots, mode="wrap")
+        wrong = value_in.take(slots, mode="wrap") != chunk
         if wrong.any():
             values, places = np.unique(chunk[wrong], return_inverse=True)
             if len(values) > len(palette):
@@ -92,12 +101,21 @@ def _fill(palette: Array, indexes: Array, cells: Array) -> bool:
             right = np.array([known.setdefault(value, len(known)) for value in values.tolist()])
             if len(known) > len(palette):
                 return False
-            palette[right], slots[_slot(values)], guesses[wrong] = values, right, right[places]
+            palette[right], guesses[wrong] = values, right[places]
+            taken = slot(values)
+            index_in[taken] = right
+            value_in[taken] = palette[index_in[taken]]
         indexes[start : start + step] = guesses
     return True
 
 
-def _slot(bits: Array) -> Array:
+def _leading_bits(bits: Array) -> Array:
+    """Slots for float32. Its sign, exponent and first nine bits tell 256 even steps apart."""
+    return (bits >> np.uint32(32 - _SLOT_BITS)).astype(np.intp)
+
+
+def _scattered(bits: Array) -> Array:
+    """Slots for any other type, by a multiplicative hash."""
     scattered = bits.astype(np.uint64)
     scattered *= np.uint64(_SCATTER)
     scattered >>= np.uint64(64 - _SLOT_BITS)

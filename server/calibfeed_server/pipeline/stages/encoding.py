@@ -13,13 +13,13 @@ class Encode(MapStage):
     def __call__(self, items: Iterator[Document | Dropped]) -> Iterator[Sample | Dropped]:
         """Encodes the chunk's texts together, which is far faster. `apply` does any that remain."""
         chunk, encoder = list(items), self.context.encoder
-        texts = [
-            (item, item.content)
-            for item in chunk
-            if isinstance(item, Document)
-            and isinstance(item.content, str)
-            and (not item.spans or self.context.tokenizer.spellings)
-        ]
+        texts: list[tuple[Document, str]] = []
+        for item in chunk:
+            # Beside a processor's work on media, fastokens would not repay its loading.
+            if not isinstance(item, Document) or not isinstance(item.content, str) or item.media:
+                continue
+            if not item.spans or self.context.tokenizer.spellings:
+                texts.append((item, item.content))
         slow = []
         rows = encoder.encode_fast([text for _, text in texts])
         for (document, text), ids in zip(texts, rows, strict=True):

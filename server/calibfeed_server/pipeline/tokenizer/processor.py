@@ -12,6 +12,7 @@ import numpy as np
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.options import suggestion
 from calibfeed.contract.wire.packed import Array
+from calibfeed_server.pipeline.tokenizer.planar_pixels import by_channel
 from calibfeed_server.runtime import hidden_torch
 from calibfeed_server.runtime.libraries import library_version
 
@@ -76,7 +77,8 @@ class Processor:
         bos = self.reference.tokenizer.bos_token
         if bos and prompts[0].text.startswith(bos):
             arguments["add_special_tokens"] = False
-        outputs = self.reference(**arguments, return_tensors=self._tensor_type)
+        with by_channel(self.parts.get("image")):
+            outputs = self.reference(**arguments, return_tensors=self._tensor_type)
         return {name: _array(name, value) for name, value in outputs.items() if value is not None}
 
     def check_options(self, options: Mapping[str, Any]) -> None:

@@ -35,6 +35,13 @@ def test_every_tensor_comes_back_bit_for_bit():
     assert encodings == {"plain", "runs", "palette"}
 
 
+def test_floats_that_differ_only_in_their_last_bits_are_told_apart():
+    close = np.float32(1) + np.arange(200, dtype=np.float32) * np.finfo(np.float32).eps
+    tensor = np.random.default_rng(0).choice(close, (300, 1000))
+    packed = compact(tensor)
+    assert (packed.encoding, packed.expand().tobytes()) == ("palette", tensor.tobytes())
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_normalised_pixels_take_a_byte_each(channels_last):
     levels = np.random.default_rng(0).integers(0, 256, (8, 224, 224, 3))
