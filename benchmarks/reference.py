@@ -36,6 +36,32 @@ def check_sample(rows: list[str], source: Path, cache: Path, count: int) -> None
     expect(len(set(chosen)) == count and rows == encoded(source, chosen), "calibfeed")
 
 
+def check_chats(table: Table, source: Path, *, masked: bool) -> None:
+    """Each row has its chat's ids, and any mask is the one that generation tags would give."""
+    for row in range(table.num_rows):
+        index = int(table.record_indexes[row][0])
+        expect(digest(table.input_ids[row].tolist()) == _digest(source, index), "calibfeed")
+        if masked:
+            mask = table.loss_mask[row].tolist() if table.loss_mask else None
+            expect(mask == _mask(source, index), "calibfeed's mask")
+
+
+@functools.cache
+def _mask(source: Path, index: int) -> list[int]:
+    turn = "+ message['content'] + '<|im_end|>' + '\n'}}"
+    said = "{{ message['content'] + '<|im_end|>' }}"
+    tagged = (
+        "}}{% if message['role'] == 'assistant' %}{% generation %}" + said + "{% endgeneration %}"
+        "{% else %}" + said + "{% endif %}{{ '\n' }}"
+    )
+    encoded = _tokenizer().apply_chat_template(
+        as_messages(_records(source)[index]["conversations"]),
+        chat_template=_tokenizer().chat_template.replace(turn, tagged),
+        return_assistant_tokens_mask=True,
+    )
+    return list(encoded["assistant_masks"][:SEQ_LEN])
+
+
 def encoded(source: Path, indexes: Iterable[int]) -> list[str]:
     """Indexes wrap, as a larger source is the corpus several times over."""
     count = len(_records(source))

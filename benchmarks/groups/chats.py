@@ -8,7 +8,7 @@ from benchmarks.processes import alone, program
 from benchmarks.results import Figure, Row
 from benchmarks.run import Run
 
-_TARGETS = {"Cold build, chats": 6, "Cache hit, chats": 30, "First call ever, chats": 1}
+_TARGETS = {"Cold build, chats": 8, "Cache hit, chats": 30, "First call ever, chats": 1}
 _PEERS = {"llm-compressor's way": False, "the same with batched maps": True}
 
 

@@ -26,7 +26,7 @@ def measure(run: Run) -> Iterator[Row]:
             peer_cold.append(timed.last)
             peer_whole.append(seconds)
     for work, ours, theirs, bound in (
-        ("Cold build, documents", cold, peer_cold, 50),
+        ("Cold build, documents", cold, peer_cold, 75),
         ("First call ever, documents", whole, peer_whole, 1),
     ):
         yield Row(

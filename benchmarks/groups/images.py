@@ -1,4 +1,4 @@
-"""Image chats for four ranks, beside each rank running the processor on its own share."""
+"""Image chats for four ranks and for one, beside each rank running the processor on its share."""
 
 import contextlib
 import json
@@ -23,15 +23,27 @@ _PEER = "each rank's own processor"
 
 def measure(run: Run) -> Iterator[Row]:
     count = run.size(64)
-    job = {"source": _write_chats(run.folder, count), "num_samples": count, "dp_size": _RANKS}
+    job = {
+        "source": _write_chats(run.folder / "images", count, seed=0),
+        "num_samples": count,
+        "dp_size": _RANKS,
+    }
+    # These are other records than the ranks', so the server that has served those is cold for them.
+    source = _write_chats(run.folder / "single", run.size(32), seed=1)
+    single_job = {"source": source, "num_samples": run.size(32), "dp_size": 1}
     seconds: dict[str, list[float]] = defaultdict(list)
     for _ in range(min(run.repeats, _MOST_REPEATS)):
         with run.scratch() as folder, server(folder) as named:
-            ours = job | {"server": named.address, "tokenizer": PROCESSOR, "shuffle": False}
+            served = {"server": named.address, "tokenizer": PROCESSOR, "shuffle": False}
+            ours = job | served
             passes = {
                 name: _ranks(options, folder)
                 for name, options in ((_PEER, job), ("cold", ours), ("cached", ours))
             }
+            (own,), (built,) = (_ranks(each, folder) for each in (single_job, single_job | served))
+        reference.expect(built.rows == own.rows and len(own.rows) == run.size(32), "one rank")
+        seconds["own"].append(own.last)
+        seconds["built"].append(built.last)
         for name, ranks in passes.items():
             same = [rank.rows for rank in ranks] == [rank.rows for rank in passes[_PEER]]
             reference.expect(same and sum(len(rank.rows) for rank in ranks) == count, name)
@@ -39,22 +51,29 @@ def measure(run: Run) -> Iterator[Row]:
     for name, bound in (("cold", None), ("cached", 5)):
         ours_figure, theirs = Figure("calibfeed", "s", seconds[name]), seconds[_PEER]
         yield Row(f"Image chats, {name}", ours_figure, Figure(_PEER, "s", theirs), "faster", bound)
+    yield Row(
+        f"{run.size(32)} image chats, cold, with the processor loaded",
+        Figure("calibfeed", "s", seconds["built"]),
+        Figure("one process calling the processor", "s", seconds["own"]),
+        "faster",
+        1.5,
+    )
 
 
 def _ranks(job: dict[str, Any], folder: Path) -> list[Timed]:
     with contextlib.ExitStack() as stack:
         programs = [
             stack.enter_context(program("with_images", job | {"dp_rank": rank}, folder))
-            for rank in range(_RANKS)
+            for rank in range(job["dp_size"])
         ]
         for each in programs:
             each.line("ready")
         return together(programs)
 
 
-def _write_chats(folder: Path, count: int) -> Path:
+def _write_chats(folder: Path, count: int, seed: int) -> Path:
     """Each has a JPEG of 640 x 480, with smooth shapes and some grain."""
-    rng, path = np.random.default_rng(0), folder / "images" / "chats.jsonl"
+    rng, path = np.random.default_rng(seed), folder / "chats.jsonl"
     path.parent.mkdir()
     with path.open("w") as file:
         for number in range(count):
