@@ -34,7 +34,10 @@ TABLE = {
 }
 FORMATS = tuple(name for name, format in TABLE.items() if format.read)
 EXPORT_FORMATS = tuple(name for name, format in TABLE.items() if format.written)
-check_export_format = one_of(*EXPORT_FORMATS)
+# A whole table as one file, for `import`. It is no format of records, so the store writes it.
+BUNDLE = "calibfeed"
+EXPORTS = {name: TABLE[name] for name in EXPORT_FORMATS} | {BUNDLE: Format((".calibfeed",))}
+check_export_format = one_of(*EXPORTS)
 
 _BY_ENDING = {ending: name for name in FORMATS for ending in TABLE[name].endings}
 _BY_RARE_ENDING = {ending: name for name in FORMATS for ending in TABLE[name].rare_endings}

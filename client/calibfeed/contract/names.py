@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from calibfeed.contract.errors import InvalidRequest
 
+MOST_NAMES = 256  # Of one table.
 MOST_TAGS = 64
 _LONGEST_NAME = 128
 _LONGEST_TAG_VALUE = 256
@@ -48,6 +49,20 @@ def check_reference(reference: object) -> str:
     return str(reference)
 
 
+def check_tag_key(key: object) -> str:
+    if not _is_words(key):
+        raise InvalidRequest(f"{key!r:.160} cannot be the key of a tag. A key has {_RULE}.")
+    return str(key)
+
+
+def split_tags(tags: object) -> tuple[dict[str, str], list[str]]:
+    """Checks tags of which some may be None. Returns the others, and the keys of those."""
+    if not isinstance(tags, Mapping):
+        return check_tags(tags), []
+    bare = [check_tag_key(key) for key, value in tags.items() if value is None]
+    return check_tags({key: value for key, value in tags.items() if value is not None}), bare
+
+
 def check_tags(tags: object) -> dict[str, str]:
     if not isinstance(tags, Mapping) or len(tags) > MOST_TAGS:
         raise InvalidRequest(
@@ -55,8 +70,7 @@ def check_tags(tags: object) -> dict[str, str]:
             f"{tags!r:.80}."
         )
     for key, value in tags.items():
-        if not _is_words(key):
-            raise InvalidRequest(f"{key!r:.160} cannot be the key of a tag. A key has {_RULE}.")
+        check_tag_key(key)
         if not (
             isinstance(value, str) and len(value) <= _LONGEST_TAG_VALUE and value.isprintable()
         ):

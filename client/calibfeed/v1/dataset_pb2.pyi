@@ -7,7 +7,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Dataset(_message.Message):
-    __slots__ = ("id", "digest", "num_rows", "size_bytes", "last_used", "pinned", "manifest_json")
+    __slots__ = ("id", "digest", "num_rows", "size_bytes", "last_used", "pinned", "manifest_json", "names", "tags", "permanent")
+    class TagsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     NUM_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +22,9 @@ class Dataset(_message.Message):
     LAST_USED_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_JSON_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    PERMANENT_FIELD_NUMBER: _ClassVar[int]
     id: str
     digest: str
     num_rows: int
@@ -22,7 +32,10 @@ class Dataset(_message.Message):
     last_used: float
     pinned: bool
     manifest_json: str
-    def __init__(self, id: _Optional[str] = ..., digest: _Optional[str] = ..., num_rows: _Optional[int] = ..., size_bytes: _Optional[int] = ..., last_used: _Optional[float] = ..., pinned: bool = ..., manifest_json: _Optional[str] = ...) -> None: ...
+    names: _containers.RepeatedScalarFieldContainer[str]
+    tags: _containers.ScalarMap[str, str]
+    permanent: bool
+    def __init__(self, id: _Optional[str] = ..., digest: _Optional[str] = ..., num_rows: _Optional[int] = ..., size_bytes: _Optional[int] = ..., last_used: _Optional[float] = ..., pinned: bool = ..., manifest_json: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., tags: _Optional[_Mapping[str, str]] = ..., permanent: bool = ...) -> None: ...
 
 class UploadRequest(_message.Message):
     __slots__ = ("digest", "size", "data")
@@ -123,10 +136,12 @@ class DeleteDatasetRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class DeleteDatasetResponse(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "names")
     ID_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PinDatasetRequest(_message.Message):
     __slots__ = ("id", "pinned")

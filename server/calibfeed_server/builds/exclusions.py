@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from calibfeed.contract.errors import InvalidRequest, NotFound
+from calibfeed_server.store import origins
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.readers import Opened
 from calibfeed_server.store.record_hashes import HASHES_FILE
@@ -36,11 +37,12 @@ def facts_of(tables: Sequence[Opened]) -> dict[str, Any]:
     """What the new table's manifest keeps of them, so that its recipe works without them.
 
     It is one list, in which a table comes after those that it excludes. Nested lists would double
-    with each holdout of a holdout.
+    with each holdout of a holdout. A table that cannot be built again is left out.
     """
     kept = {
         manifest["id"]: {key: manifest[key] for key in _TO_REBUILD}
         for table in tables
+        if not origins.kind_of(table.manifest)
         for manifest in (*table.manifest.get("excluded", ()), table.manifest)
     }
     return {"excluded": list(kept.values())} if kept else {}

@@ -24,17 +24,22 @@ def admin_only(handler: Handler) -> Handler:
 
 
 def authorize(settings: Settings, metadata: Any, handler: Callable[..., Any]) -> None:
-    needs_admin = settings.admin_token is not None and hasattr(handler, "admin_only")
-    if not needs_admin and settings.auth_token is None:
-        return
-    header = next((value for key, value in metadata or () if key == "authorization"), "")
-    if _has_token(header, settings.admin_token):
-        return
-    if settings.auth_token is not None and not _has_token(header, settings.auth_token):
+    header, accepted = _header(metadata), (settings.auth_token, settings.admin_token)
+    if settings.auth_token is not None and not any(_has_token(header, each) for each in accepted):
         problem = "does not accept this token" if header else "needs a token"
         raise Unauthorized(f"The server {problem}. Pass auth_token= or set CALIBFEED_AUTH_TOKEN.")
-    if needs_admin:
-        raise Forbidden("Only the server's admin token may do this. Pass it as the auth token.")
+    if hasattr(handler, "admin_only"):
+        require_admin(settings, metadata, "do this")
+
+
+def require_admin(settings: Settings, metadata: Any, action: str) -> None:
+    """Raises unless the call bears the admin token, or the server has none."""
+    if settings.admin_token is not None and not _has_token(_header(metadata), settings.admin_token):
+        raise Forbidden(f"Only the server's admin token may {action}. Pass it as the auth token.")
+
+
+def _header(metadata: Any) -> str:
+    return next((value for key, value in metadata or () if key == "authorization"), "")
 
 
 def _has_token(header: str, token: str | None) -> bool:

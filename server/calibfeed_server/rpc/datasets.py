@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import dataclasses
-import json
 from collections.abc import AsyncIterator
 from typing import Any
 
+from calibfeed.contract.errors import NotFound
 from calibfeed.contract.wire.recipes import decode_recipe
 from calibfeed.v1 import dataset_pb2 as pb
 from calibfeed_server.builds import version_1
@@ -15,30 +15,25 @@ from calibfeed_server.builds.identity import ResolvedRecipe
 from calibfeed_server.builds.preparer import Preparer
 from calibfeed_server.builds.renaming import json_as_named_by
 from calibfeed_server.rpc.auth import admin_only
+from calibfeed_server.rpc.descriptions import dataset_message
+from calibfeed_server.rpc.references import with_table_ids
 from calibfeed_server.runtime import logs
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.store import manifest as manifests
+from calibfeed_server.store import origins
+from calibfeed_server.store.catalog import Catalog
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.tables import Entry
 
 
-def _dataset(entry: Entry, manifest_json: str = "") -> pb.Dataset:
-    """Encodes a table's entry. A manifest may list very many files, so call it in a thread."""
-    return pb.Dataset(
-        id=entry.id,
-        digest=manifests.table_digest(entry.manifest),
-        num_rows=entry.manifest["num_rows"],
-        size_bytes=manifests.size(entry.manifest),
-        last_used=entry.last_used,
-        pinned=entry.pinned,
-        manifest_json=manifest_json or json.dumps(entry.manifest),
-    )
-
-
-def _prepared(ready: Ready, resolved: ResolvedRecipe) -> pb.Prepared:
+def _prepared(ready: Ready, resolved: ResolvedRecipe, catalog: Catalog) -> pb.Prepared:
     manifest = ready.entry.manifest
-    dataset = _dataset(ready.entry, json_as_named_by(resolved, manifest))
+    dataset = dataset_message(ready.entry, catalog, json_as_named_by(resolved, manifest))
     prepared = pb.Prepared(dataset=dataset, cache_hit=ready.cache_hit, notes=resolved.notes)
+    if origins.kind_of(manifest) == "imported":
+        prepared.notes.append(
+            f"The table {ready.entry.id} was imported. This server did not build it, and has not "
+            "checked its rows against the recipe."
+        )
     if resolved.prefers_version_1:
         prepared.earlier_id = version_1.dataset_id(resolved, manifest["identity"]["tokenizer"])
     return prepared
@@ -54,15 +49,17 @@ class DatasetRpcs:
         self, request: pb.PrepareRequest, context: Any
     ) -> AsyncIterator[pb.PrepareResponse]:
         on_other_ranks = self._preparer.launches.arrive(request.launch)
-        recipe = decode_recipe(request.recipe)
-        resolved = await self._preparer.resolve(recipe, request.recipe.SerializeToString())
+        recipe = await with_table_ids(decode_recipe(request.recipe), self._cache)
+        key = request.recipe.SerializeToString() + repr(recipe.exclude).encode()
+        resolved = await self._preparer.resolve(recipe, key)
         if request.pipeline_version == 1 or not request.HasField("pipeline_version"):
             resolved = dataclasses.replace(resolved, prefers_version_1=True)
         resolved = await self._preparer.with_offline_copies(resolved)
         async with contextlib.aclosing(self._preparer.prepare(resolved, context.peer())) as updates:
             async for update in updates:
                 if isinstance(update, Ready):
-                    prepared = await asyncio.to_thread(_prepared, update, resolved)
+                    catalog = await self._cache.names.read_or_recall()
+                    prepared = await asyncio.to_thread(_prepared, update, resolved, catalog)
                     prepared.notes.extend(await on_other_ranks(update.entry.id))
                     yield pb.PrepareResponse(prepared=prepared)
                 elif isinstance(update, Missing):
@@ -75,22 +72,36 @@ class DatasetRpcs:
     async def GetDataset(
         self, request: pb.GetDatasetRequest, context: Any
     ) -> pb.GetDatasetResponse:
-        entry = await self._cache.describe(request.id)
-        return pb.GetDatasetResponse(dataset=await asyncio.to_thread(_dataset, entry))
+        return pb.GetDatasetResponse(
+            dataset=await self._described(await self._cache.describe(request.id))
+        )
+
+    async def _described(self, entry: Entry) -> pb.Dataset:
+        catalog = await self._cache.names.read_or_recall()
+        return await asyncio.to_thread(dataset_message, entry, catalog)
 
     async def ListDatasets(
         self, request: pb.ListDatasetsRequest, context: Any
     ) -> AsyncIterator[pb.ListDatasetsResponse]:
+        catalog = await self._cache.names.read()
         for entry in await self._cache.entries():
-            yield pb.ListDatasetsResponse(dataset=await asyncio.to_thread(_dataset, entry))
+            dataset = await asyncio.to_thread(dataset_message, entry, catalog)
+            yield pb.ListDatasetsResponse(dataset=dataset)
 
     @admin_only
     async def DeleteDataset(
         self, request: pb.DeleteDatasetRequest, context: Any
     ) -> pb.DeleteDatasetResponse:
-        id = await self._cache.remove(request.id)
-        logs.event("removed", dataset=id, caller=context.peer())
-        return pb.DeleteDatasetResponse(id=id)
+        id = await self._cache.expand(request.id)
+        has_names = bool(await self._cache.names.of(id))
+        try:
+            await self._cache.remove(id)
+        except NotFound:
+            if not has_names:  # Names that have lost their table are still removed.
+                raise
+        names = await self._cache.names.remove_all(id)
+        logs.event("removed", dataset=id, names=names, caller=context.peer())
+        return pb.DeleteDatasetResponse(id=id, names=names)
 
     @admin_only
     async def PinDataset(
@@ -98,7 +109,7 @@ class DatasetRpcs:
     ) -> pb.PinDatasetResponse:
         entry = await self._cache.pin(request.id, request.pinned)
         logs.event("pinned", dataset=entry.id, pinned=entry.pinned, caller=context.peer())
-        return pb.PinDatasetResponse(dataset=await asyncio.to_thread(_dataset, entry))
+        return pb.PinDatasetResponse(dataset=await self._described(entry))
 
     @admin_only
     async def CollectGarbage(

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from calibfeed.contract.formats import check_export_format
+from calibfeed.contract.formats import BUNDLE, check_export_format
 from calibfeed.contract.wire.blocks import MESSAGE_BYTES
 from calibfeed.contract.wire.recipes import refuse_unknown_fields
 from calibfeed.v1 import rows_pb2 as pb
@@ -17,6 +17,7 @@ from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.serving.decoded_rows import DecodedRow, choose_rows, decode_rows, decoder_of
 from calibfeed_server.serving.diffs import Diff
 from calibfeed_server.serving.exports import export
+from calibfeed_server.store.bundles.writing import write_bundle
 from calibfeed_server.store.local.cache import Cache
 
 # Of each repeated field, in one message. Together they stay well below gRPC's 4 MiB.
@@ -56,9 +57,14 @@ class InspectionRpcs:
             async with self._cache.reading(request.dataset_id, request.digest) as opened:
                 id = opened.manifest["id"]
                 logs.event("export", dataset=id, format=format, caller=context.peer())
+                if format == BUNDLE:
+                    pieces = write_bundle(opened, await self._cache.names.read())
+                    files: Iterator[tuple[str, bytes]] = (("", piece) for piece in pieces)
+                else:
+                    files = export(opened, format)
 
                 def messages() -> Iterator[bytes]:
-                    for name, data in export(opened, format):
+                    for name, data in files:
                         for start in range(0, len(data), MESSAGE_BYTES):
                             part = data[start : start + MESSAGE_BYTES]
                             yield pb.ExportResponse(name=name, data=part).SerializeToString()

@@ -18,8 +18,7 @@ def export(opened: Opened, format: str) -> Iterator[tuple[str, bytes]]:
         lost = decode_row(table.packed[int(table.packed.lengths.argmax())])
         raise InvalidRequest(
             f"This table's rows hold tensors beside their tokens ({', '.join(lost)}), and an "
-            "export would lose them. Read it with a loader, or keep its recipe: "
-            "calibfeed show ID --recipe."
+            "export would lose them. Export it as FILE.calibfeed, or read it with a loader."
         )
     given = Export(opened.manifest["id"], table, lambda: decoder_of(opened))
     for name, write in zip(TABLE[format].files or ("",), file_format(format).writers, strict=True):

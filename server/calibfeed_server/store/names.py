@@ -6,6 +6,7 @@ table's; `Cache.exists` says. `naming.py` has the rules for what callers may ask
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -23,6 +24,7 @@ class Names:
         self._in_thread = in_thread
         self._last = Catalog()
         self._refreshing: asyncio.Task[None] | None = None
+        self._patience = 0.0  # Until when callers wait for that task.
 
     async def read(self) -> Catalog:
         """All names and tags as they are now."""
@@ -35,9 +37,14 @@ class Names:
 
         It is for calls that must work while the store is down, and that only show names.
         """
-        if self._refreshing is None or self._refreshing.done():
-            self._refreshing = asyncio.create_task(self._refresh())
-        await asyncio.wait([self._refreshing], timeout=_DESCRIBING_SECONDS)
+        # Callers share a read. One that began before this call may be stale, so another follows.
+        for _ in range(2 if self._refreshing and not self._refreshing.done() else 1):
+            if self._refreshing is None or self._refreshing.done():
+                self._refreshing = asyncio.create_task(self._refresh())
+                self._patience = time.monotonic() + _DESCRIBING_SECONDS
+            await asyncio.wait(
+                [self._refreshing], timeout=max(0, self._patience - time.monotonic())
+            )
         return self._last
 
     async def _refresh(self) -> None:

@@ -18,6 +18,15 @@ def kind_of(manifest: Manifest) -> str | None:
     return str(manifest["origin"]["kind"]) if "origin" in manifest else None
 
 
+def first_of(manifest: Manifest) -> object:
+    """The origin that a table had before it was first imported, if it had any."""
+    return (
+        manifest["origin"].get("first")
+        if kind_of(manifest) == "imported"
+        else manifest.get("origin")
+    )
+
+
 def note_key(id: str) -> list[str]:
     """The key of the memo's note of a table's kind, which outlives the table."""
     return ["origin", id]

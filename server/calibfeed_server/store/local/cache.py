@@ -25,7 +25,7 @@ from calibfeed_server.store.local.catalog_file import LocalCatalog
 from calibfeed_server.store.local.eviction import Collected, Evictor
 from calibfeed_server.store.local.memo import Memo
 from calibfeed_server.store.local.readers import Opened, Readers
-from calibfeed_server.store.local.tables import Entry, Tables, expand_prefix, is_whole_id
+from calibfeed_server.store.local.tables import Entry, Size, Tables, expand_prefix, is_whole_id
 from calibfeed_server.store.local.uploads import Uploads
 from calibfeed_server.store.manifest import Manifest
 from calibfeed_server.store.names import Names
@@ -141,6 +141,10 @@ class Cache:
     async def entries(self) -> list[Entry]:
         return await asyncio.to_thread(self.tables.entries)
 
+    def sizes(self) -> dict[str, Size]:
+        """The size of every table. It blocks."""
+        return self.tables.sizes()
+
     async def publish(self, folder: Path, facts: dict[str, Any]) -> Entry:
         """Turns a scratch folder with a finished table into the table `facts["id"]`.
 
@@ -163,6 +167,9 @@ class Cache:
 
     async def _share(self, sealed: Path, manifest: Manifest) -> None:
         """Lets other servers have a new table. Those that share the folder need nothing."""
+
+    async def ensure_shared(self, id: str) -> None:
+        """Sees to it that other servers can still have a table that this one has."""
 
     @contextlib.asynccontextmanager
     async def _installed(self, sealed: Path, id: str, permanent: bool) -> AsyncIterator[Opened]:

@@ -4,12 +4,11 @@ import contextlib
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from calibfeed.contract.errors import NotFound
 from calibfeed_server.runtime import logs, metrics
 from calibfeed_server.store import locks
-from calibfeed_server.store.local.tables import Tables
+from calibfeed_server.store.local.tables import Tables, folder_size
 from calibfeed_server.store.local.uploads import Uploads
 
 
@@ -62,14 +61,14 @@ class Evictor:
         for id in self.tables.ids():
             with contextlib.suppress(FileNotFoundError):
                 folder = self.tables.folder(id)
-                items.append(_Item(folder.stat().st_mtime, "table", id, _folder_size(folder)))
+                items.append(_Item(folder.stat().st_mtime, "table", id, folder_size(folder)))
         for digest in self.uploads.digests():
             with contextlib.suppress(FileNotFoundError):
                 stat = self.uploads.path(digest).stat()
                 items.append(_Item(stat.st_atime, "upload", digest, stat.st_size))
         for folder in self.tables.damaged.glob("[0-9a-f]" * 32):
             with contextlib.suppress(FileNotFoundError):
-                items.append(_Item(0.0, "damaged", folder.name, _folder_size(folder)))
+                items.append(_Item(0.0, "damaged", folder.name, folder_size(folder)))
         return items
 
     def _remove(self, item: _Item, remove_upload: Callable[[str], bool], thorough: bool) -> bool:
@@ -90,7 +89,3 @@ class Evictor:
                 self.tables.remove(item.name)
                 return True
         return False
-
-
-def _folder_size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from calibfeed.contract.errors import InvalidRequest, NotFound
 from calibfeed_server.store import locks
@@ -34,6 +35,15 @@ class Entry:
     @property
     def id(self) -> str:
         return str(self.manifest["id"])
+
+
+class Size(NamedTuple):
+    bytes: int
+    permanent: bool
+
+
+def folder_size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir() if path.name != _PIN_FILE)
 
 
 def not_found(id: str) -> NotFound:
@@ -112,6 +122,13 @@ class Tables:
             with contextlib.suppress(NotFound, InvalidRequest):
                 found.append(self.entry(id))
         return sorted(found, key=lambda entry: -entry.last_used)
+
+    def sizes(self) -> dict[str, Size]:
+        found = {}
+        for id in self.ids():
+            with contextlib.suppress(FileNotFoundError):
+                found[id] = Size(folder_size(self.folder(id)), self.is_permanent(id))
+        return found
 
     def publish(self, sealed: Path, id: str, permanent: bool = False) -> bool:
         """Moves a finished folder into place. Returns False if the table was there already."""

@@ -16,7 +16,7 @@ from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.eviction import Collected
 from calibfeed_server.store.local.readers import Opened
-from calibfeed_server.store.local.tables import Entry, not_found
+from calibfeed_server.store.local.tables import Entry, Size, not_found
 from calibfeed_server.store.manifest import Manifest
 from calibfeed_server.store.names import Names
 from calibfeed_server.store.replicated.catalog_object import StoredCatalog
@@ -103,9 +103,16 @@ class ReplicaCache(Cache):
 
     async def _share_again(self, id: str) -> None:
         with background.logging_failure(f"store {id} again"), contextlib.suppress(Unavailable):
-            if not await self.in_thread(self._store.has, id):
-                async with self.readers.reading(id) as opened:
-                    await self._share(opened.folder, opened.manifest)
+            await self.ensure_shared(id)
+
+    async def ensure_shared(self, id: str) -> None:
+        if self.tables.folder(id).exists() and not await self.in_thread(self._store.has, id):
+            async with self.readers.reading(id) as opened:
+                await self._share(opened.folder, opened.manifest)
+
+    def sizes(self) -> dict[str, Size]:
+        stored = (each for each in self._store.listing().values() if each.exists)
+        return super().sizes() | {each.id: Size(each.size, each.permanent) for each in stored}
 
     async def _share(self, sealed: Path, manifest: Manifest) -> None:
         await self.in_thread(self._store.put, sealed, manifest)

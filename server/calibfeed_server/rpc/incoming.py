@@ -1,0 +1,20 @@
+"""Reads the messages that a caller streams to the server."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import TypeVar
+
+from calibfeed.contract.errors import Unavailable
+
+T = TypeVar("T")
+
+# Other callers may wait behind an upload, so one that stalls has to give way.
+STALL_SECONDS = 60.0
+
+
+async def next_piece(pieces: AsyncIterator[T]) -> T | None:
+    """The next message of a caller's stream, or None at its end. Raises if the caller stalls."""
+    try:
+        return await asyncio.wait_for(anext(pieces, None), STALL_SECONDS)
+    except asyncio.TimeoutError:
+        raise Unavailable(f"The upload sent nothing for {STALL_SECONDS:g} s. Try again.") from None

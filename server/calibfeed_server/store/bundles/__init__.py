@@ -1,0 +1,1 @@
+"""A table as one file, which `export` writes and `import` reads."""
