@@ -22,8 +22,10 @@ from calibfeed_server.builds.preparer import Preparer
 from calibfeed_server.rpc import auth
 from calibfeed_server.rpc.datasets import DatasetRpcs
 from calibfeed_server.rpc.delivery import DeliveryRpcs
+from calibfeed_server.rpc.imports import ImportRpcs
 from calibfeed_server.rpc.inspection import InspectionRpcs
 from calibfeed_server.rpc.limits import OpenCalls
+from calibfeed_server.rpc.names import NameRpcs
 from calibfeed_server.rpc.presets import PresetRpcs
 from calibfeed_server.rpc.routes import SERVICE, route
 from calibfeed_server.rpc.uploads import UploadRpcs
@@ -77,6 +79,8 @@ async def serve(settings: Settings) -> None:
         parts = [
             UploadRpcs(settings, cache),
             DatasetRpcs(settings, cache, preparer),
+            NameRpcs(settings, cache),
+            ImportRpcs(settings, cache),
             PresetRpcs(settings),
             DeliveryRpcs(settings, cache, ledger, streams),
             inspection,

@@ -5,18 +5,16 @@ import weakref
 from collections.abc import AsyncIterator
 from typing import Any
 
-from calibfeed.contract.errors import InvalidRequest, Unavailable
+from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.plurals import counted
 from calibfeed.contract.recipe import check_digest
 from calibfeed.v1 import dataset_pb2 as pb
+from calibfeed_server.rpc.incoming import next_piece
 from calibfeed_server.runtime import logs, metrics
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.uploads import check_size
 from calibfeed_server.store.scratch import closed_in_thread
-
-# Other senders of the same file wait behind an upload, so one that stalls has to give way.
-_STALL_SECONDS = 60.0
 
 
 class UploadRpcs:
@@ -30,7 +28,7 @@ class UploadRpcs:
     async def Upload(
         self, pieces: AsyncIterator[pb.UploadRequest], context: Any
     ) -> pb.UploadResponse:
-        first = await _next_piece(pieces)
+        first = await next_piece(pieces)
         if first is None:
             raise InvalidRequest("An upload starts with a message that gives the digest and size.")
         check_size(first.size, "The file", self._settings)
@@ -58,13 +56,6 @@ class UploadRpcs:
                 _, _, piece = await asyncio.gather(
                     asyncio.to_thread(incoming.count, data),
                     asyncio.to_thread(incoming.store, data),
-                    _next_piece(rest),
+                    next_piece(rest),
                 )
             await self._cache.in_thread(incoming.commit, first.digest)
-
-
-async def _next_piece(pieces: AsyncIterator[pb.UploadRequest]) -> pb.UploadRequest | None:
-    try:
-        return await asyncio.wait_for(anext(pieces, None), _STALL_SECONDS)
-    except asyncio.TimeoutError:
-        raise Unavailable(f"The upload sent nothing for {_STALL_SECONDS:g} s. Try again.") from None
