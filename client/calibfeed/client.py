@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from calibfeed.contract.keywords import checked_keywords
@@ -13,7 +13,7 @@ from calibfeed.transport.connection import Connection
 from calibfeed.transport.tls import FilePath, Tls
 
 if TYPE_CHECKING:
-    from calibfeed.calls import Calls, Collected, Preset
+    from calibfeed.calls import Calls, Collected, Preset, Removed
     from calibfeed.dataset import AsyncDataset, Dataset
     from calibfeed.inspect.diffs import Diff
 
@@ -49,27 +49,59 @@ class Client(_Connected):
 
         return Calls(self.connection, Dataset)
 
-    def prepare(self, recipe: Recipe) -> Dataset:
-        """The recipe's table, which is built unless the server has it."""
+    def prepare(
+        self,
+        recipe: Recipe,
+        *,
+        name: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        move: bool = False,
+    ) -> Dataset:
+        """The recipe's table, which is built unless the server has it.
+
+        It gets `name` and `tags`, which are no part of its id. A name that another table has is an
+        error, unless `move` is set.
+        """
         if self.connection.embedded and isinstance(recipe, Recipe):
             self.connection.warm_up()
             importlib.import_module("calibfeed.loading.numpy_loader")  # Meanwhile.
-        return self._calls.prepare(recipe)
+        return self._calls.prepare(recipe, name=name, tags=tags, move=move)
 
     def dataset(self, id: str) -> Dataset:
-        """A table by its id, or by a unique prefix of it."""
+        """A table by its name, its id, or a unique prefix of that. It stays if the name moves."""
         return self._calls.dataset(id)
 
-    def datasets(self) -> list[Dataset]:
-        """Every table, the most recently used first."""
-        return self._calls.datasets()
+    def datasets(self, *, tags: Mapping[str, str | None] | None = None) -> list[Dataset]:
+        """Every table with all of `tags`, the most recently used first. None takes any value."""
+        return self._calls.datasets(tags)
+
+    def name(self, table: Dataset | str, name: str, *, move: bool = False) -> Dataset:
+        """Gives a table a name, which keeps it from eviction. `move` takes it from another."""
+        return self._calls.name(table, name, move)
+
+    def remove_name(self, name: str) -> str:
+        """Removes a name, and returns the id of its table, which stays."""
+        return self._calls.remove_name(name)
+
+    def tag(self, table: Dataset | str, tags: Mapping[str, str | None]) -> Dataset:
+        """Sets tags of a table. None removes one."""
+        return self._calls.tag(table, tags)
+
+    def import_table(
+        self, path: FilePath, *, names: str | Sequence[str] | None = None, move: bool = False
+    ) -> Dataset:
+        """Stores a table that was exported as FILE.calibfeed, with its id, names and tags.
+
+        `names` take the place of those in the file. `move` takes names from other tables.
+        """
+        return self._calls.import_table(path, names, move)
 
     def diff(self, a: Dataset | str, b: Dataset | str) -> Diff:
         """How two tables differ, and which of `b`'s tokens `a` lacks. It needs no model."""
         return self._calls.diff(a, b)
 
-    def remove(self, id: str) -> str:
-        """Removes a table, and returns its whole id."""
+    def remove(self, id: str) -> Removed:
+        """Removes a table. Returns its whole id, whose `names` are those that went with it."""
         return self._calls.remove(id)
 
     def pin(self, id: str, *, pinned: bool = True) -> Dataset:
@@ -109,19 +141,44 @@ class AsyncClient(_Connected):
 
         return Calls(self.connection, AsyncDataset)
 
-    async def prepare(self, recipe: Recipe) -> AsyncDataset:
-        return await _in_thread(lambda: self._calls.prepare(recipe))
+    async def prepare(
+        self,
+        recipe: Recipe,
+        *,
+        name: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        move: bool = False,
+    ) -> AsyncDataset:
+        return await _in_thread(
+            lambda: self._calls.prepare(recipe, name=name, tags=tags, move=move)
+        )
 
     async def dataset(self, id: str) -> AsyncDataset:
         return await _in_thread(lambda: self._calls.dataset(id))
 
-    async def datasets(self) -> list[AsyncDataset]:
-        return await _in_thread(self._calls.datasets)
+    async def datasets(self, *, tags: Mapping[str, str | None] | None = None) -> list[AsyncDataset]:
+        return await _in_thread(lambda: self._calls.datasets(tags))
+
+    async def name(
+        self, table: AsyncDataset | str, name: str, *, move: bool = False
+    ) -> AsyncDataset:
+        return await _in_thread(lambda: self._calls.name(table, name, move))
+
+    async def remove_name(self, name: str) -> str:
+        return await _in_thread(lambda: self._calls.remove_name(name))
+
+    async def tag(self, table: AsyncDataset | str, tags: Mapping[str, str | None]) -> AsyncDataset:
+        return await _in_thread(lambda: self._calls.tag(table, tags))
+
+    async def import_table(
+        self, path: FilePath, *, names: str | Sequence[str] | None = None, move: bool = False
+    ) -> AsyncDataset:
+        return await _in_thread(lambda: self._calls.import_table(path, names, move))
 
     async def diff(self, a: AsyncDataset | str, b: AsyncDataset | str) -> Diff:
         return await _in_thread(lambda: self._calls.diff(a, b))
 
-    async def remove(self, id: str) -> str:
+    async def remove(self, id: str) -> Removed:
         return await _in_thread(lambda: self._calls.remove(id))
 
     async def pin(self, id: str, *, pinned: bool = True) -> AsyncDataset:

@@ -90,6 +90,9 @@ class Description:
         self.size_bytes: int = message.size_bytes
         self.last_used: float = message.last_used
         self.pinned: bool = message.pinned
+        self.permanent: bool = message.permanent  # Only `Client.remove` removes it.
+        self.names: list[str] = list(message.names)
+        self.tags: dict[str, str] = dict(sorted(message.tags.items()))
         self.cache_hit = cache_hit
         self.manifest: dict[str, Any] = json.loads(message.manifest_json)
         self.report = Report(self.manifest["report"])
@@ -98,6 +101,12 @@ class Description:
         if anchored is not None:
             exact = _at_commits(anchored, self.manifest["recipe"])
             self._rebuild = Rebuild(connection, exact, self.manifest.get("excluded", []))
+
+    @property
+    def origin(self) -> str | None:
+        """The way it came, "imported" or "sealed", or None if its recipe was built here."""
+        kind: str | None = self.manifest.get("origin", {}).get("kind")
+        return kind
 
     @property
     def recipe(self) -> Recipe:
@@ -114,6 +123,12 @@ class Description:
         )
 
     def _holdout(self: D, num_samples: int, changes: dict[str, Any]) -> D:
+        origin = self.manifest.get("origin", {})
+        if "sealed" in (self.origin, origin.get("first", {}).get("kind")):
+            raise InvalidRequest(
+                f"The table {self.id} was sealed from a live table, so it has no source with "
+                f"further records. Prepare a part of 'table://{self.id}', and take its holdout."
+            )
         # A table that was looked up is prepared, to see that its sources are still the same.
         table = self if self._rebuild else prepare_table(self._connection, type(self), self.recipe)
         assert table._rebuild is not None
@@ -167,7 +182,11 @@ class Dataset(Description):
     def export(
         self, path: str | os.PathLike[str], *, format: str | None = None, overwrite: bool = False
     ) -> None:
-        """Writes "jsonl", "parquet", a "datasets" folder or "text". Default: by `path`'s ending."""
+        """Writes the table to a file, in the `format` that its ending names unless one is given.
+
+        "calibfeed" holds everything, for `Client.import_table`. "jsonl", "parquet", a "datasets"
+        folder and "text" are for other tools.
+        """
         from calibfeed.inspect.exports import export_table
 
         export_table(self.feed, path, format, overwrite)

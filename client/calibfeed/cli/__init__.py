@@ -1,6 +1,7 @@
 """The `calibfeed` command. A subcommand's module is imported only when it is needed."""
 
 import importlib
+import keyword
 from typing import Any, cast
 
 import click
@@ -12,6 +13,8 @@ from calibfeed.contract.terminal import printable
 # The module of each, in the order of the help.
 COMMANDS = {
     **{name: name for name in ("serve", "prepare", "show", "diff", "plan", "export")},
+    "import": "importing",
+    **dict.fromkeys(("name", "tag"), "names"),
     **dict.fromkeys(("ls", "rm", "pin", "gc"), "cache"),
     **{name: name for name in ("presets", "jobs")},
 }
@@ -38,7 +41,7 @@ class _Commands(click.Group):
                 return None
             ctx.fail(f"No such command {cmd_name!r}.{suggestion(cmd_name, COMMANDS)}")
         module = importlib.import_module(f"{__name__}.{COMMANDS[cmd_name]}")
-        return cast(click.Command, getattr(module, cmd_name))
+        return cast(click.Command, getattr(module, cmd_name + "_" * keyword.iskeyword(cmd_name)))
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

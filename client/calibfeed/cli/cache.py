@@ -5,25 +5,47 @@ import os
 
 import click
 
-from calibfeed.cli.output import echo, emit_json, print_table, size_text, summary, time_text
+from calibfeed.cli.output import (
+    echo,
+    emit_json,
+    print_table,
+    size_text,
+    summary,
+    tags_text,
+    time_text,
+)
 from calibfeed.cli.shared_options import client_command, parsed_by
 from calibfeed.client import Client
 from calibfeed.contract.sizes import parse_size
 
-_HEADERS = ("ID", "ROWS", "SEQ_LEN", "SIZE", "LAST USED", "PINNED", "TOKENIZER", "SOURCES")
+_HEADERS = (
+    *("ID", "ROWS", "SEQ_LEN", "FIT", "SEED", "NAMES"),
+    *("SIZE", "LAST USED", "PINNED", "TOKENIZER", "SOURCES", "TAGS"),
+)
 
 
 @client_command
-def ls(client: Client, as_json: bool) -> None:
+@click.option(
+    "--tag",
+    "tags",
+    multiple=True,
+    metavar="KEY[=VALUE]",
+    help="Only tables with this tag. Repeat it for those with several.",
+)
+def ls(client: Client, tags: tuple[str, ...], as_json: bool) -> None:
     """List the cached tables, the most recently used first.
 
     \b
-    Example:
+    Examples:
       calibfeed ls --server calib:50051
+      calibfeed ls --tag owner=ops
     """
-    tables = [summary(dataset) for dataset in client.datasets()]
+    wanted = {key: value if sign else None for key, sign, value in (t.partition("=") for t in tags)}
+    tables = [summary(dataset) for dataset in client.datasets(tags=wanted)]
     if as_json:
         emit_json(tables)
+    elif tags and not tables:
+        echo(f"No table has {' and '.join(tags)}.", err=True)
     elif not tables:
         echo("The cache holds no tables. `calibfeed prepare` builds one.", err=True)
     else:
@@ -32,11 +54,15 @@ def ls(client: Client, as_json: bool) -> None:
                 table["id"],
                 table["num_rows"],
                 table["seq_len"],
+                table["fit"],
+                str(table["seed"]),
+                ",".join(table["names"]) or "-",
                 size_text(table["size_bytes"]),
                 time_text(table["last_used"]),
                 "yes" if table["pinned"] else "no",
                 _short(table["tokenizer"]),
                 ", ".join(map(_short, table["sources"])),
+                tags_text(table["tags"]),
             )
             for table in tables
         ]
@@ -50,7 +76,7 @@ def _short(location: str) -> str:
 @client_command
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 def rm(client: Client, ids: tuple[str, ...], as_json: bool) -> None:
-    """Remove tables. An ID may be a unique prefix.
+    """Remove tables, with their names. An ID may be a name or a unique prefix.
 
     Reads that have begun still finish.
 
@@ -58,23 +84,29 @@ def rm(client: Client, ids: tuple[str, ...], as_json: bool) -> None:
     Example:
       calibfeed rm 3fa9 c41d
     """
-    removed = []
+    removed: list[str] = []
+    names: dict[str, str] = {}
     try:
         for id in dict.fromkeys(ids):
-            removed.append(client.remove(id))
+            if id in names:  # It went with another name of its table.
+                continue
+            removed.append(gone := client.remove(id))
+            names |= dict.fromkeys(gone.names, gone)
             if not as_json:
-                echo(f"Removed {removed[-1]}.")
+                noun = "name" if len(gone.names) == 1 else "names"
+                along = f", and its {noun} {', '.join(gone.names)}" if gone.names else ""
+                echo(f"Removed {gone}{along}.")
     finally:
         # After an error, too, the caller needs to know what is gone.
         if as_json and removed:
-            emit_json({"removed": removed})
+            emit_json({"removed": removed, **({"names": names} if names else {})})
 
 
 @client_command
 @click.argument("id")
 @click.option("--undo", is_flag=True, help="Remove the pin.")
 def pin(client: Client, id: str, undo: bool, as_json: bool) -> None:
-    """Keep a table from eviction. ID may be a unique prefix.
+    """Keep a table from eviction. ID may be a name or a unique prefix.
 
     \b
     Examples:
@@ -84,6 +116,8 @@ def pin(client: Client, id: str, undo: bool, as_json: bool) -> None:
     dataset = client.pin(id, pinned=not undo)
     if as_json:
         emit_json(summary(dataset))
+    elif dataset.permanent:
+        echo(f"{dataset.id} cannot be built again, so it stays until `calibfeed rm`.")
     else:
         echo(f"{'Pinned' if dataset.pinned else 'Unpinned'} {dataset.id}.")
 
@@ -98,7 +132,8 @@ def pin(client: Client, id: str, undo: bool, as_json: bool) -> None:
 def gc(client: Client, max_size: int | None, as_json: bool) -> None:
     """Shrink the cache.
 
-    Leftovers go first, then the least recently used tables and uploads. Pinned tables stay.
+    Leftovers go first, then the least recently used tables and uploads. Pinned, named, imported
+    and sealed tables stay.
 
     \b
     Example:
@@ -113,4 +148,4 @@ def gc(client: Client, max_size: int | None, as_json: bool) -> None:
         f"Freed {size_text(done.freed_bytes)}; {size_text(done.used_bytes)} is in use."
     )
     if max_size is not None and done.used_bytes > max_size:
-        echo("What is left is pinned or in use.", err=True)
+        echo("What is left is pinned, named, imported, sealed or in use.", err=True)

@@ -35,7 +35,7 @@ class _DiffCommand(click.Command):
 )
 @click.option("--overwrite", is_flag=True, help="Replace the page if it exists.")
 def diff(client: Client, a: str, b: str, html: str | None, overwrite: bool, as_json: bool) -> None:
-    """Compare two tables, without a model. A and B may be unique prefixes.
+    """Compare two tables, without a model. A and B may be names or unique prefixes.
 
     With a calibration set as A and a held-out set as B, "unseen" is the share of B's tokens that
     calibration never meets. Lower is better.

@@ -1,6 +1,7 @@
 """Everything that commands print goes through here, so that data cannot steer the terminal."""
 
 import json
+import shlex
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -53,6 +54,11 @@ def time_text(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
+def tags_text(tags: dict[str, str]) -> str:
+    """Tags as they are typed on a command line."""
+    return shlex.join(f"{key}={value}" for key, value in tags.items())
+
+
 def summary(dataset: Dataset) -> dict[str, Any]:
     """What every command's JSON says of a table."""
     recipe = dataset.manifest["recipe"]
@@ -65,6 +71,11 @@ def summary(dataset: Dataset) -> dict[str, Any]:
         "size_bytes": dataset.size_bytes,
         "last_used": dataset.last_used,
         "pinned": dataset.pinned,
+        "names": list(dataset.names),
+        "tags": dataset.tags,
+        "origin": dataset.origin,
+        "fit": recipe["fit"],
+        "seed": recipe["seed"],
         "sources": [source["path"] for source in recipe["sources"]],
         "tokenizer": recipe["tokenizer"]["path"],
     }

@@ -8,7 +8,7 @@ import click
 
 from calibfeed.cli.output import echo, emit_json, summary
 from calibfeed.cli.recipe_options import ALL_ROWS, SOURCE_FLAGS, recipe_options
-from calibfeed.cli.shared_options import client_command
+from calibfeed.cli.shared_options import client_command, parse_tags
 from calibfeed.client import Client
 from calibfeed.contract.plurals import counted
 from calibfeed.inspect.report import Report
@@ -20,8 +20,27 @@ from calibfeed.recipe_files.storage import is_recipe_file
 @client_command
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option("--tokenizer", metavar="NAME", help="A Hub id or a local folder.")
+@click.option("--name", metavar="NAME", help="Give the table this name, such as support/v3.")
+@click.option("--move", is_flag=True, help="Take the name from the table that has it.")
+@click.option(
+    "--tag",
+    "--tags",
+    "tags",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=parse_tags,
+    help="Give the table a tag. Repeat it for more.",
+)
 @recipe_options
-def prepare(client: Client, sources: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+def prepare(
+    client: Client,
+    sources: tuple[str, ...],
+    name: str | None,
+    move: bool,
+    tags: dict[str, str],
+    as_json: bool,
+    **flags: Any,
+) -> None:
     """Build a table, unless it is cached, and print its id.
 
     SOURCE is a file, folder, glob, preset, Hub id or URL; several are mixed evenly. It may also be
@@ -33,15 +52,15 @@ def prepare(client: Client, sources: tuple[str, ...], as_json: bool, **flags: An
       calibfeed prepare recipe.yaml --json
       calibfeed prepare a.jsonl:num=64,mbpp:concat=true --tokenizer Qwen/Qwen3-8B
     """
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = {flag: value for flag, value in flags.items() if value is not None}
     if given.get("num_samples") == ALL_ROWS:
         given["num_samples"] = None
-    for_sources = {name: given.pop(name) for name in SOURCE_FLAGS if name in given}
+    for_sources = {flag: given.pop(flag) for flag in SOURCE_FLAGS if flag in given}
     recipe = _recipe(sources, given)
     if for_sources:
         changed = [replace(source, **for_sources) for source in recipe.sources]
         recipe = replace(_unrecorded(recipe), source=changed)
-    dataset = client.prepare(recipe)
+    dataset = client.prepare(recipe, name=name, tags=tags, move=move)
     if as_json:
         emit_json({**summary(dataset), "cache_hit": dataset.cache_hit, "report": dataset.report})
         return

@@ -25,6 +25,13 @@ def parsed_by(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return convert
 
 
+def parse_tags(context: click.Context, flag: click.Parameter, given: tuple[str, ...]) -> Any:
+    """A callback that turns words like KEY=VALUE into a dict."""
+    if bare := [word for word in given if "=" not in word]:
+        raise click.BadParameter(f"{bare[0]!r} is not KEY=VALUE, as in owner=ops.")
+    return dict(word.split("=", 1) for word in given)
+
+
 def _option(flag: str, metavar: str, text: str, **more: Any) -> click.Option:
     variable = "CALIBFEED_" + flag[2:].upper().replace("-", "_")
     return click.Option([flag], metavar=metavar, help=f"{text} [env var: {variable}]", **more)

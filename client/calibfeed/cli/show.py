@@ -48,7 +48,7 @@ def show(
     recipe: bool,
     as_json: bool,
 ) -> None:
-    """Show a table's report, findings and rows. ID may be a unique prefix.
+    """Show a table's recipe, report, findings and rows. ID may be a name or a unique prefix.
 
     Each row is decoded, with its special tokens and loss mask marked, and names its records:
     a.jsonl[7] is that file's record 7, counted from 0.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import click
 
-from calibfeed.cli.output import echo, encodable, print_table, size_text
+from calibfeed.cli.output import echo, encodable, print_table, size_text, tags_text
 from calibfeed.contract.plurals import counted
 from calibfeed.dataset import Dataset
 from calibfeed.inspect import overview
@@ -44,7 +44,14 @@ def print_overview(dataset: Dataset) -> None:
     size = size_text(dataset.size_bytes) + (", pinned" if dataset.pinned else "")
     rows = counted(dataset.num_rows, "row")
     echo(f"{dataset.id}: {rows} of up to {counted(recipe['seq_len'], 'token')}, {size}")
+    if dataset.names:
+        echo(f"Names: {', '.join(dataset.names)}")
+    if dataset.tags:
+        echo(f"Tags: {tags_text(dataset.tags)}")
+    for line in overview.origin_notes(dataset.manifest):
+        echo(line)
     echo(_one_line(f"Tokenizer: {recipe['tokenizer']['path']}"))
+    echo(_one_line(f"Recipe: {overview.recipe_options(recipe)}"))
     echo(counts(report))
     for line in likeness(report):
         echo(_one_line(line))
@@ -80,8 +87,10 @@ def _print_sources(dataset: Dataset) -> None:
         for number, source in enumerate(report["sources"])
     ]
     print_table(("#", "ROWS", " SHARE", "TOKENS", " SHARE", "ASKED FOR", "NAME"), rows)
+    described = dataset.manifest["recipe"]["sources"]
     for number, source in enumerate(report["sources"]):
-        for line, note in enumerate(overview.source_notes(source)):
+        options = overview.source_options(described[number])
+        for line, note in enumerate([*overview.source_notes(source), *options]):
             lead = f"{number}: "
             echo((" " * len(lead) if line else lead) + _one_line(note))
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from calibfeed.contract.errors import CalibfeedError, InvalidRequest
-from calibfeed.contract.formats import EXPORT_FORMATS, TABLE, check_export_format
+from calibfeed.contract.formats import EXPORTS, check_export_format
 from calibfeed.contract.options import flag
 from calibfeed.inspect.output_files import written_aside
 from calibfeed.loading.feed import Feed
 from calibfeed.v1 import rows_pb2
 
-_BY_ENDING = {TABLE[name].endings[0]: name for name in EXPORT_FORMATS}
+_BY_ENDING = {format.endings[0]: name for name, format in EXPORTS.items()}
 
 
 def export_format(path: object, format: str | None) -> str:
@@ -27,7 +27,7 @@ def export_format(path: object, format: str | None) -> str:
         raise InvalidRequest(
             f"The ending of {path} names no format. Use {', '.join(filter(None, _BY_ENDING))}, or "
             "none for a `datasets` folder; or pass --format (format=): "
-            f"{', '.join(EXPORT_FORMATS)}."
+            f"{', '.join(EXPORTS)}."
         )
     return _BY_ENDING[ending]
 
@@ -36,7 +36,7 @@ def export_table(
     feed: Feed, path: str | os.PathLike[str], format: str | None, overwrite: bool
 ) -> None:
     format = export_format(path, format)
-    names = TABLE[format].files or None
+    names = EXPORTS[format].files or None
     request = rows_pb2.ExportRequest(dataset_id=feed.id, digest=feed.digest, format=format)
     with written_aside(path, overwrite=flag("overwrite", overwrite), names=names) as draft:
         if names:

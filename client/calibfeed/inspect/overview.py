@@ -5,10 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from calibfeed.contract.options import option_fields
 from calibfeed.contract.plurals import counted
+from calibfeed.contract.recipe import Recipe
 from calibfeed.inspect.decoded_rows import Piece, Row
 
 _MOST_RECORDS = 6
+_ALWAYS_SHOWN = ("num_samples", "seq_len", "fit", "shuffle", "seed")
+_LONGEST_VALUE = 400
 
 
 def drops(part: Mapping[str, Any]) -> str:
@@ -36,6 +40,48 @@ def asked_shares(manifest: Mapping[str, Any]) -> list[str]:
         return f"weight {source.get('weight') or 1:g} of {weights:g}"
 
     return list(map(asked, recipe["sources"]))
+
+
+def recipe_options(recipe: Mapping[str, Any]) -> str:
+    """A resolved recipe's options as keywords: the main ones, and all others that are set."""
+    defaults = {field.name: field.default for field in option_fields(Recipe)}
+    shown = {name: recipe.get(name) for name in _ALWAYS_SHOWN}
+    for name, default in defaults.items():
+        if recipe.get(name, default) not in (default, []):
+            shown[name] = recipe[name]
+    if like := shown.get("like"):
+        shown["like"] = _without_files(like)
+    return _keywords(shown)
+
+
+def source_options(source: Mapping[str, Any]) -> Iterator[str]:
+    """A resolved source's options as keywords, if it has any."""
+    if options := {key: value for key, value in _without_files(source).items() if key != "path"}:
+        yield f"options: {_keywords(options)}"
+
+
+def _without_files(source: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in source.items() if key != "files"}
+
+
+def _keywords(options: Mapping[str, Any]) -> str:
+    """Spells options as in Python. A text as long as a chat template is cut."""
+    values = {key: repr(value) for key, value in options.items()}
+    return ", ".join(
+        f"{key}={text:.{_LONGEST_VALUE}}{'...' * (len(text) > _LONGEST_VALUE)}"
+        for key, text in values.items()
+    )
+
+
+def origin_notes(manifest: Mapping[str, Any]) -> Iterator[str]:
+    """Says how a table came to be, unless this server built it from its recipe."""
+    kind = manifest.get("origin", {}).get("kind")
+    if kind == "imported":
+        yield "It was imported: this server has not checked its rows against its recipe."
+    elif kind == "sealed":
+        yield "It was sealed from a live table."
+    if kind:
+        yield "It cannot be built again, and stays until `calibfeed rm`."
 
 
 def source_notes(source: Mapping[str, Any]) -> Iterator[str]:

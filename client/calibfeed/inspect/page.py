@@ -40,6 +40,8 @@ def _title(header: Element, table: Feed) -> None:
     order = f"seed {recipe['seed']}" if recipe["shuffle"] else "in order"
     facts = [recipe["tokenizer"]["path"], f"seq_len {recipe['seq_len']:,}", f"fit {recipe['fit']}"]
     add(header, "p", "faint", " · ".join([*facts, order]))
+    if notes := " ".join(overview.origin_notes(table.manifest)):
+        add(header, "p", "faint", notes)
 
 
 def _figures(figures: Element, table: Feed) -> None:

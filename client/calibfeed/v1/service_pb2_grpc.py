@@ -6,6 +6,7 @@ import warnings
 from calibfeed.v1 import dataset_pb2 as calibfeed_dot_v1_dot_dataset__pb2
 from calibfeed.v1 import fetch_pb2 as calibfeed_dot_v1_dot_fetch__pb2
 from calibfeed.v1 import job_pb2 as calibfeed_dot_v1_dot_job__pb2
+from calibfeed.v1 import names_pb2 as calibfeed_dot_v1_dot_names__pb2
 from calibfeed.v1 import rows_pb2 as calibfeed_dot_v1_dot_rows__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
@@ -107,6 +108,21 @@ class CalibfeedServiceStub(object):
                 '/calibfeed.v1.CalibfeedService/PinDataset',
                 request_serializer=calibfeed_dot_v1_dot_dataset__pb2.PinDatasetRequest.SerializeToString,
                 response_deserializer=calibfeed_dot_v1_dot_dataset__pb2.PinDatasetResponse.FromString,
+                _registered_method=True)
+        self.LabelDataset = channel.unary_unary(
+                '/calibfeed.v1.CalibfeedService/LabelDataset',
+                request_serializer=calibfeed_dot_v1_dot_names__pb2.LabelDatasetRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_names__pb2.LabelDatasetResponse.FromString,
+                _registered_method=True)
+        self.DeleteName = channel.unary_unary(
+                '/calibfeed.v1.CalibfeedService/DeleteName',
+                request_serializer=calibfeed_dot_v1_dot_names__pb2.DeleteNameRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_names__pb2.DeleteNameResponse.FromString,
+                _registered_method=True)
+        self.Import = channel.stream_unary(
+                '/calibfeed.v1.CalibfeedService/Import',
+                request_serializer=calibfeed_dot_v1_dot_names__pb2.ImportRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_names__pb2.ImportResponse.FromString,
                 _registered_method=True)
         self.CollectGarbage = channel.unary_unary(
                 '/calibfeed.v1.CalibfeedService/CollectGarbage',
@@ -221,6 +237,27 @@ class CalibfeedServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LabelDataset(self, request, context):
+        """Gives a table names and tags.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteName(self, request, context):
+        """Removes a name. Needs the admin token, if the server has one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Import(self, request_iterator, context):
+        """Stores an exported table. Needs the admin token, if the server has one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CollectGarbage(self, request, context):
         """Shrinks the cache. Needs the admin token, if the server has one.
         """
@@ -302,6 +339,21 @@ def add_CalibfeedServiceServicer_to_server(servicer, server):
                     servicer.PinDataset,
                     request_deserializer=calibfeed_dot_v1_dot_dataset__pb2.PinDatasetRequest.FromString,
                     response_serializer=calibfeed_dot_v1_dot_dataset__pb2.PinDatasetResponse.SerializeToString,
+            ),
+            'LabelDataset': grpc.unary_unary_rpc_method_handler(
+                    servicer.LabelDataset,
+                    request_deserializer=calibfeed_dot_v1_dot_names__pb2.LabelDatasetRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_names__pb2.LabelDatasetResponse.SerializeToString,
+            ),
+            'DeleteName': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteName,
+                    request_deserializer=calibfeed_dot_v1_dot_names__pb2.DeleteNameRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_names__pb2.DeleteNameResponse.SerializeToString,
+            ),
+            'Import': grpc.stream_unary_rpc_method_handler(
+                    servicer.Import,
+                    request_deserializer=calibfeed_dot_v1_dot_names__pb2.ImportRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_names__pb2.ImportResponse.SerializeToString,
             ),
             'CollectGarbage': grpc.unary_unary_rpc_method_handler(
                     servicer.CollectGarbage,
@@ -671,6 +723,87 @@ class CalibfeedService(object):
             '/calibfeed.v1.CalibfeedService/PinDataset',
             calibfeed_dot_v1_dot_dataset__pb2.PinDatasetRequest.SerializeToString,
             calibfeed_dot_v1_dot_dataset__pb2.PinDatasetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LabelDataset(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/LabelDataset',
+            calibfeed_dot_v1_dot_names__pb2.LabelDatasetRequest.SerializeToString,
+            calibfeed_dot_v1_dot_names__pb2.LabelDatasetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteName(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/DeleteName',
+            calibfeed_dot_v1_dot_names__pb2.DeleteNameRequest.SerializeToString,
+            calibfeed_dot_v1_dot_names__pb2.DeleteNameResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Import(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/calibfeed.v1.CalibfeedService/Import',
+            calibfeed_dot_v1_dot_names__pb2.ImportRequest.SerializeToString,
+            calibfeed_dot_v1_dot_names__pb2.ImportResponse.FromString,
             options,
             channel_credentials,
             insecure,

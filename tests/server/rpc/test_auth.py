@@ -13,7 +13,7 @@ from harness.certificates import make_certificates
 from harness.jobs import all_of, rows_of, token_file
 
 READER, ADMIN = "reader-0f3a9c", "admin-77b1e2"
-FOR_ADMINS = {"DeleteDataset", "PinDataset", "CollectGarbage", "DeleteJob"}
+FOR_ADMINS = {"DeleteDataset", "PinDataset", "CollectGarbage", "DeleteJob", "DeleteName", "Import"}
 
 
 def refused(server, header):
