@@ -13,6 +13,7 @@ from calibfeed_server.store.table import TABLE_FILE
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
+TOKENIZER_FILE = "tokenizer.json.zst"  # Unless the tokenizer is written in Python.
 # At the top of a cache folder or a store.
 MARKER_FILE = "calibfeed.json"
 MARKER = json.dumps({"format_version": FORMAT_VERSION}).encode()
