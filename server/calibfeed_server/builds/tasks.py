@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from cachetools import LRUCache
 
 from calibfeed.contract.errors import InvalidRequest
+from calibfeed_server.builds import table_sources
 from calibfeed_server.builds.identity import ResolvedRecipe, ResolvedTokenizer
 from calibfeed_server.sources.access import Access
 from calibfeed_server.store.record_hashes import read_hashes
@@ -47,6 +48,7 @@ class Task:
                 scratch = self.scratch / f"source-{number}"
                 scratch.mkdir()
                 media = bool(tokenizer.processor or tokenizer.no_processor)
+                source = table_sources.for_build(source, recipe, tokenizer, access)
                 rules = RULES[recipe.compat](source)
                 stream = stack.enter_context(
                     open_records(source, access, scratch, recipe, rules, media=media)

@@ -10,8 +10,7 @@ import tokenizers
 import zstandard
 
 from calibfeed.contract.errors import NotFound
-
-TOKENIZER_FILE = "tokenizer.json.zst"
+from calibfeed_server.store.manifest import TOKENIZER_FILE as TOKENIZER_FILE
 
 # A byte-level vocabulary spells a visible byte as itself, and the others from U+0100 on.
 _HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
