@@ -28,6 +28,11 @@ from calibfeed_server.pipeline.records.hashing import with_attachment
 from calibfeed_server.pipeline.stages.base import Context, MapStage
 from calibfeed_server.pipeline.tokenizer.loaded import common_length
 from calibfeed_server.pipeline.tokenizer.processor import Prompt, split_tokens
+from calibfeed_server.runtime import allocator
+
+# Fresh pages for each image's arrays took a fifth of a processor's time. glibc allows no larger.
+_LARGEST_REUSED = 32 * 1024**2
+_MOST_REUSED = 256 * 1024**2
 
 
 class ExpandMedia(MapStage):
@@ -66,6 +71,7 @@ class ExpandMedia(MapStage):
 
     def _expanded(self, sample: Sample, media: Media) -> Sample | Dropped:
         self._check_recipe(sample.origin.where)
+        allocator.keep_freed_memory(_LARGEST_REUSED, _MOST_REUSED)
         prompt = self._decoded(media, sample.origin)
         most = self._processor.most_samples
         if most and any(len(clip) > most for clip in prompt.clips):

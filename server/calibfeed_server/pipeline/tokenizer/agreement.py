@@ -23,6 +23,7 @@ words_of = re.compile(r"\s*\S+(?:[^\S ]\s*\S*)*|\s+").findall
 # These keep the remembered words under 15 MB.
 MOST_WORDS = 1 << 16
 _LONGEST_WORD = 32
+_JOINED_WORDS = 128
 
 
 class Verdict(IntEnum):
@@ -54,9 +55,9 @@ class Agreement:
             cells = np.frombuffer(data, np.uint8)
             rest = cells[cells >= _ASCII].tobytes().decode()
             codes = np.frombuffer(rest.encode("utf-32-le"), np.uint32)
-            codes = np.unique(codes[self._verdicts.take(codes) != Verdict.SAME.value])
-            self._try_characters(codes[self._verdicts[codes] == Verdict.UNTRIED].tolist())
-            found += codes[self._verdicts[codes] != Verdict.SAME].tolist()
+            rare = sorted(set(codes[self._verdicts.take(codes) != Verdict.SAME.value].tolist()))
+            self._try_characters([code for code in rare if self._verdicts[code] == Verdict.UNTRIED])
+            found += [code for code in rare if self._verdicts[code] != Verdict.SAME]
         return {chr(code): Verdict(self._verdicts[code]) for code in found}
 
     def _try_characters(self, codes: Sequence[int]) -> None:
@@ -100,19 +101,22 @@ class Agreement:
             if (apart := self._fast(own)) is None or not np.array_equal(apart[0], row):
                 return False
         fresh = set().union(*words) - self._words
-        # One long text is far quicker than many. A text's first and last word may not join others.
-        alone = [word for word in fresh if word[0] != " " or word[-1].isspace()]
-        joined = list(fresh.difference(alone))
-        if fresh:
-            apart, together = self._fast(joined), self.rows(alone)
-            if apart is None or together is None:
-                return False
-            if not self._is_reference(["".join(joined), *alone], [apart[0], *together]):
-                return False
+        if fresh and not self._holds_on_words(fresh):
+            return False
         if len(self._words) + len(fresh) > MOST_WORDS:
             self._words.clear()
         self._words.update(word for word in fresh if len(word) <= _LONGEST_WORD)
         return True
+
+    def _holds_on_words(self, words: set[str]) -> bool:
+        """Whether transformers gives each word the ids that fastokens gives it alone."""
+        # A few long texts are far quicker than many words. A text's first and last may not join.
+        ends = [word for word in words if word[0] != " " or word[-1].isspace()]
+        inner = list(words.difference(ends))
+        groups = [inner[at : at + _JOINED_WORDS] for at in range(0, len(inner), _JOINED_WORDS)]
+        groups += [[word] for word in ends]
+        rows = [found[0] for found in map(self._fast, groups) if found]
+        return len(rows) == len(groups) and self._is_reference([*map("".join, groups)], rows)
 
     def _is_reference(self, texts: Sequence[str], rows: list[Ids]) -> bool:
         try:

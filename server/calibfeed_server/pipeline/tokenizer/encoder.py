@@ -1,4 +1,4 @@
-"""Encodes many texts at once, with the fastest engine that can be trusted."""
+"""Encodes many texts at once, with either engine."""
 
 from collections.abc import Sequence
 

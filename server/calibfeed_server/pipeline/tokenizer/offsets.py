@@ -72,8 +72,8 @@ class Spellings:
             return None
         lengths, to_start, to_end = self._table
         if (own := lengths.take(ids)).min() == _NOT_LEARNED:
-            fresh = np.unique(ids[own == _NOT_LEARNED])
-            self._table[:, fresh] = np.array([*map(self._measure, fresh.tolist())]).T
+            fresh = list(set(ids[own == _NOT_LEARNED].tolist()))
+            self._table[:, fresh] = np.array([*map(self._measure, fresh)]).T
             own = lengths.take(ids)
         ends = own.cumsum(dtype=np.int64)
         if ends[-1] != len(text):  # Something was dropped, such as the space beside an added token.

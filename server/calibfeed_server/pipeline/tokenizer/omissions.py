@@ -15,6 +15,8 @@ from calibfeed_server.pipeline.tokenizer.marking import (
 
 PARTS = ("content", "tools", "tool_calls", "tool_results", "reasoning")
 
+_SOUGHT = 32  # A search takes the longer, the longer its needle is.
+
 
 def omitted_parts(chat: Chat, text: str, render: Callable[[Chat], str]) -> set[str]:
     """Which of `PARTS` the chat has and `text`, its rendering, lacks in at least one turn."""
@@ -22,7 +24,7 @@ def omitted_parts(chat: Chat, text: str, render: Callable[[Chat], str]) -> set[s
     with contextlib.suppress(BadRecord):
         if chat.tools and render(replace(chat, tools=None)) == text:
             found.add("tools")
-    if all(_is_plainly_in(text, message) for message in chat.messages):
+    if _are_plainly_in(text, chat.messages):
         return found
     marked = Marking(trimmed=None, others=False, blanks=False, starts=False).apply(chat.messages)
     marked = [_with_first_word_marked(message, index) for index, message in enumerate(marked)]
@@ -33,16 +35,21 @@ def omitted_parts(chat: Chat, text: str, render: Callable[[Chat], str]) -> set[s
     return found
 
 
-def _is_plainly_in(text: str, message: Message) -> bool:
-    """Whether the message is only words, and the text has them. Most need no other check."""
-    content = message["content"]
-    return (
-        message["role"] != "tool"
-        and "tool_calls" not in message
-        and "reasoning_content" not in message
-        and "</think>" not in content
-        and content.strip() in text
-    )
+def _are_plainly_in(text: str, messages: list[Message]) -> bool:
+    """Whether the messages are only words, and the text has them. Most need no other check."""
+    done = 0
+    for message in messages:
+        words = message["content"].strip()
+        if message["role"] == "tool" or "tool_calls" in message or "reasoning_content" in message:
+            return False
+        if "<" in words and "</think>" in words:
+            return False
+        start = text.find(words[:_SOUGHT], done)
+        if start >= 0 and text.startswith(words, start):
+            done = start + len(words)
+        elif words not in text:
+            return False
+    return True
 
 
 def _with_first_word_marked(message: Message, index: int) -> Message:
