@@ -1,7 +1,10 @@
+import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
+from harness.commands import run
 from harness.deployments import compose_config, compose_services, instructions, last, manifests
 from harness.programs import ROOT
 
@@ -49,8 +52,36 @@ def test_compose_refuses_to_start_without_a_token():
 def test_the_manifests_meet_the_kubernetes_schemas():
     import kubernetes_validate
 
-    for manifest in manifests().values():
+    known = [each for (kind, _), each in manifests().items() if kind != "RayCluster"]
+    pods = [
+        {"apiVersion": "v1", "kind": "PodTemplate", "template": group["template"]}
+        for group in ray_groups()
+    ]
+    for manifest in known + pods:
         kubernetes_validate.validate(manifest, "1.34", strict=True)
+
+
+def ray_groups():
+    cluster = manifests()["RayCluster", "calibfeed-ray"]["spec"]
+    return [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
+
+
+@pytest.mark.slow
+def test_the_ray_cluster_starts_with_options_that_ray_has():
+    usage = run(Path(sys.executable).with_name("ray"), "start", "--help")
+    for name in (name for group in ray_groups() for name in group["rayStartParams"]):
+        assert f"--{name} " in usage
+
+
+def test_the_ray_cluster_has_the_tested_versions_and_the_manuals_address():
+    dockerfile = (ROOT / "deploy" / "ray.Dockerfile").read_text()
+    assert f"BASE_IMAGE=calibfeed:{version('calibfeed')}\n" in dockerfile
+    assert f']=={version("ray")}"' in dockerfile
+    assert manifests()["RayCluster", "calibfeed-ray"]["spec"]["rayVersion"] == version("ray")
+    head, *others = (group["template"]["spec"]["containers"][0] for group in ray_groups())
+    assert {each["image"] for each in (head, *others)} == {f"calibfeed-ray:{version('calibfeed')}"}
+    [port] = [port["containerPort"] for port in head["ports"] if port["name"] == "client"]
+    assert f"ray://calibfeed-ray-head-svc:{port}" in (ROOT / "docs" / "deploying.md").read_text()
 
 
 def test_each_service_is_headless_and_leads_to_its_pods_ports():

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from datetime import timedelta
 from typing import Any
 
 from calibfeed.contract.errors import InvalidRequest
@@ -47,9 +48,22 @@ class Progress:
         detail = f"{self._sent / 1e6:,.1f} of {self._to_send / 1e6:,.1f} MB"
         self._show("uploading", self._sent, self._to_send, detail)
 
-    def building(self, stage: str, kept: int, wanted: int, read: int) -> None:
+    def building(
+        self,
+        stage: str,
+        kept: int,
+        wanted: int,
+        read: int,
+        rate: float = 0.0,
+        left: float | None = None,
+    ) -> None:
+        """Shows a build's counts, its tokens a second, and the seconds that are left."""
         rows = f"{kept:,} of {counted(wanted, 'row')}" if wanted else counted(kept, "row")
         detail = f"{rows}, {counted(read, 'record')} read" if read else ""
+        if rate:
+            detail += f", {_tokens(rate)} tokens/s"
+        if left is not None:
+            detail += f", {timedelta(seconds=round(left))} left"
         self._show(printable(stage), kept, wanted if read else 0, detail)
 
     def close(self) -> None:
@@ -68,6 +82,10 @@ class Progress:
             self._stage = stage
             self._task = self._bar.add_task(stage, total=total or None, detail=detail)
         self._bar.update(self._task, completed=done, total=total or None, detail=detail)
+
+
+def _tokens(count: float) -> str:
+    return f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,.0f}"
 
 
 def _start_bar() -> Any:

@@ -5,23 +5,26 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from calibfeed.contract.errors import CalibfeedError, Unavailable
+from calibfeed.contract.errors import CalibfeedError, InvalidRequest, NotEnoughData, Unavailable
 from calibfeed_server.builds import exclusions, version_1
-from calibfeed_server.builds.fair_queue import FairQueue
+from calibfeed_server.builds.fair_queue import FairQueue, NoRoom
 from calibfeed_server.builds.identity import ResolvedRecipe
 from calibfeed_server.builds.inputs import Inputs
 from calibfeed_server.builds.leases import Leases
+from calibfeed_server.builds.pace import check_room
 from calibfeed_server.builds.pool import Pool, WorkerDied
 from calibfeed_server.builds.single_flight import Progress, Report
-from calibfeed_server.builds.tasks import Task
+from calibfeed_server.builds.tasks import Destination, Task
 from calibfeed_server.runtime import failures, logs, metrics
 from calibfeed_server.runtime.libraries import library_version
+from calibfeed_server.sources.kinds.s3 import StoredObjects
 from calibfeed_server.store.local.cache import Cache
+from calibfeed_server.store.local.checkpoints import Checkpoints
 from calibfeed_server.store.local.tables import Entry
 from calibfeed_server.store.scratch import closed_in_thread
 
@@ -113,11 +116,20 @@ class Build:
     async def _build(self, id: str, fingerprint: str, output: Path) -> Entry:
         started = time.monotonic()
         logs.event("build_started", dataset=id, caller=self._caller)
+        recipe, checkpoints = self._resolved.recipe, Checkpoints(self._cache.root)
+        check_room(recipe, self._tools.pool.settings)
         await asyncio.to_thread(output.mkdir)
-        async with exclusions.excluded_tables(self._cache, self._resolved.recipe.exclude) as tables:
-            result = await self._in_worker(output, [table.folder for table in tables])
+        destination = Destination(output, checkpoints.folder(id))
+        async with exclusions.excluded_tables(self._cache, recipe.exclude) as tables:
+            try:
+                result = await self._in_worker(destination, [table.folder for table in tables])
+            except (InvalidRequest, NotEnoughData):
+                # The same call would fail again, or a file has changed under the build.
+                await asyncio.to_thread(checkpoints.remove, id)
+                raise
         if result["fingerprint"] != fingerprint:
             await self._tools.remember(self._resolved, result["fingerprint"])
+            await asyncio.to_thread(checkpoints.remove, id)
             raise CalibfeedError("The tokenizer loaded differently than before. Try again.")
         facts = {
             "id": id,
@@ -129,6 +141,7 @@ class Build:
             **result["built"],
         }
         entry = await self._cache.publish(output, facts)
+        await asyncio.to_thread(checkpoints.remove, id)
         seconds = time.monotonic() - started
         metrics.BUILDS.labels("ok").inc()
         metrics.BUILD_SECONDS.observe(seconds)
@@ -136,22 +149,34 @@ class Build:
         return entry
 
     async def _in_worker(
-        self, output: Path | None, excluded: Sequence[Path] = ()
+        self, output: Destination | None, excluded: Sequence[Path] = (), *, large: bool = False
     ) -> dict[str, Any]:
-        async with self._tools.queue.take(self._caller, lambda: self._report(Progress("queued"))):
-            self._report(Progress("building" if output else "loading the tokenizer"))
-            try:
-                return await self._attempt(output, excluded)
-            except WorkerDied as error:
-                # It may have been killed from outside. A build that kills its worker does so again.
-                logs.event("worker_died", level=logging.WARNING, reason=str(error))
-                return await self._attempt(output, excluded)
+        queue = self._tools.queue
+        with contextlib.suppress(NoRoom):
+            async with queue.take(self._caller, self._queued, large=large) as ticket:
+                self._report(Progress("building" if output else "loading the tokenizer"))
+                grow = functools.partial(queue.grow, ticket)
+                try:
+                    return await self._attempt(output, excluded, grow)
+                except WorkerDied as error:
+                    # It may have been killed from outside. A build that kills it does so again.
+                    logs.event("worker_died", level=logging.WARNING, reason=str(error))
+                    return await self._attempt(output, excluded, grow)
+        logs.event("build_set_back", caller=self._caller)
+        return await self._in_worker(output, excluded, large=True)
 
-    async def _attempt(self, output: Path | None, excluded: Sequence[Path]) -> dict[str, Any]:
+    def _queued(self) -> None:
+        self._report(Progress("queued"))
+
+    async def _attempt(
+        self, output: Destination | None, excluded: Sequence[Path], grow: Callable[[bool], None]
+    ) -> dict[str, Any]:
+        reads_s3 = any(isinstance(each.data, StoredObjects) for each in self._resolved.all_sources)
         try:
             async with closed_in_thread(self._cache.scratch.folder()) as scratch:
+                task = Task(self._resolved, scratch, output, excluded)
                 return await self._tools.pool.run(
-                    Task(self._resolved, scratch, output, excluded), self._report
+                    task, self._report, while_large=grow, reads_s3=reads_s3
                 )
         finally:
             # A file that changed is the better explanation of any failure, too.

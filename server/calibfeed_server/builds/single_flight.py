@@ -16,6 +16,9 @@ class Progress:
     stage: str
     rows_kept: int = 0
     rows_read: int = 0
+    tokens_kept: int = 0
+    tokens_per_second: float = 0.0
+    seconds_left: float | None = None
 
 
 Report = Callable[[Progress], None]

@@ -1,65 +1,83 @@
 """A worker process: tasks come in on standard input, and JSON lines go back.
 
 Tasks are pickled by the server that started this process; no caller's bytes are ever unpickled.
-Answers are JSON, so that nothing a build does can run code in the server.
+The only argument is the number of the socket for the server's orders; see `server_link`.
 """
 
+import functools
 import gc
-import json
-import logging
+import io
 import os
 import pickle
 import queue
+import socket
 import sys
 import threading
-import time
-from typing import Any, NoReturn, TextIO
+from typing import TYPE_CHECKING, NoReturn
 
-_PROGRESS_SECONDS = 0.1
+from calibfeed_server.builds import forking, frames
+from calibfeed_server.builds.server_link import ServerLink, end_without_server
+
+if TYPE_CHECKING:
+    from calibfeed_server.sources.access import Access
+
+Tasks = queue.SimpleQueue[bytearray]
 
 
-def _read_tasks(tasks: "queue.SimpleQueue[Any]") -> None:
+def _tasks_from(descriptor: int) -> Tasks:
     """Queues what the server sends. Ends the process when the server ends, even during a build."""
-    try:
-        while size := int.from_bytes(sys.stdin.buffer.read(8), "little"):
-            tasks.put(sys.stdin.buffer.read(size))
-    finally:
-        os._exit(0)
+    stream, tasks = forking.private(io.FileIO(descriptor)), Tasks()
 
-
-def _end_without_server() -> NoReturn:
-    """Ends the process quietly, when a build notices before `_read_tasks` that the server died."""
-    logging.getLogger("calibfeed_server").info("A worker ends, since its server has.")
-    os._exit(0)
-
-
-class _Answers:
-    def __init__(self, pipe: TextIO) -> None:
-        self._pipe = pipe
-        self._next_progress = 0.0
-
-    def send(self, **message: Any) -> None:
+    def read() -> None:
         try:
-            print(json.dumps(message), file=self._pipe, flush=True)
-        except BrokenPipeError:
-            _end_without_server()
+            while True:
+                tasks.put(frames.receive(stream))
+        finally:
+            end_without_server()
 
-    def progress(self, rows_kept: int, rows_read: int) -> None:
-        if time.monotonic() >= self._next_progress:
-            self._next_progress = time.monotonic() + _PROGRESS_SECONDS
-            self.send(progress=[rows_kept, rows_read])
+    threading.Thread(target=read, daemon=True).start()
+    return tasks
+
+
+def _link(answers: int, orders: int, access: "Access") -> ServerLink:
+    serve_copy = functools.partial(_serve_copy, access)
+    return ServerLink(io.FileIO(answers, "w"), socket.socket(fileno=orders), serve_copy)
+
+
+def _serve_copy(access: "Access", tasks: int, orders: int) -> NoReturn:
+    link = _link(os.dup(tasks), orders, access)
+    link.send(pid=os.getpid())
+    _serve(_tasks_from(tasks), link, access, server=None)
+
+
+def _serve(tasks: Tasks, link: ServerLink, access: "Access", server: int | None) -> NoReturn:
+    """Runs tasks for ever. `server` is the server's process id, if it is this process's parent."""
+    from calibfeed.contract import errors
+    from calibfeed_server.runtime import failures, hidden_torch
+
+    while True:
+        task = pickle.loads(tasks.get())
+        try:
+            link.begin_task()
+            link.send(result=task.run(access, link))
+        except hidden_torch.NeedsTorch:
+            link.send(needs_torch=True)
+        except Exception as error:
+            if server and os.getppid() != server:  # Another may have swept its files away by now.
+                end_without_server()
+            failure = failures.typed(error)
+            link.send(error=errors.kind_of(failure).__name__, message=str(failure))
 
 
 def main() -> None:
-    server = os.getppid()
-    answers = _Answers(os.fdopen(os.dup(1), "w"))
+    server, orders = os.getppid(), int(sys.argv[1])
+    os.set_inheritable(orders, False)
+    tasks, answers = _tasks_from(os.dup(0)), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # A library that prints must not write among the answers.
-    tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_read_tasks, args=(tasks,), daemon=True).start()
 
     gc.disable()  # Imports make many objects and no garbage.
-    from calibfeed.contract import errors
-    from calibfeed_server.runtime import failures, hidden_torch, logs
+    from calibfeed_server.runtime import hidden_torch, logs
     from calibfeed_server.sources.access import Access
     from calibfeed_server.store.local.cache import Cache
 
@@ -70,22 +88,13 @@ def main() -> None:
     cache = Cache(settings)
     access = Access(settings, cache.memo, cache.uploads)
     # Before the first task comes, so that it overlaps with the caller's upload.
+    import calibfeed_server.builds.executors.opening
     import calibfeed_server.compat.table
     import calibfeed_server.pipeline.build  # noqa: F401
 
     gc.freeze()
     gc.enable()
-    while True:
-        task = pickle.loads(tasks.get())
-        try:
-            answers.send(result=task.run(access, answers.progress))
-        except hidden_torch.NeedsTorch:
-            answers.send(needs_torch=True)
-        except Exception as error:
-            if os.getppid() != server:  # Another server may have swept its files away by now.
-                _end_without_server()
-            failure = failures.typed(error)
-            answers.send(error=errors.kind_of(failure).__name__, message=str(failure))
+    _serve(tasks, _link(answers, orders, access), access, server)
 
 
 if __name__ == "__main__":

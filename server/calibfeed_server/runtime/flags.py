@@ -38,6 +38,13 @@ def _port(text: str) -> str:
     return text
 
 
+def _ray_address(text: str) -> str:
+    # Ray would also take "local", and start a cluster of its own.
+    if not re.fullmatch(r"auto|(ray://)?([\w.-]+|\[[\w:.%]+\]):\d{1,5}", text):
+        raise click.BadParameter(f"{text!r} is none of ray://HOST:PORT, HOST:PORT and auto.")
+    return text
+
+
 def _secret(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
         raise click.BadParameter("it must be printable ASCII without spaces, and not empty.")
@@ -68,6 +75,7 @@ _KINDS: dict[str, dict[str, Any]] = {
     "path": {"type": lambda text: Path(text).expanduser().resolve(), "metavar": "PATH"},
     "period": {"type": _period, "metavar": "SECONDS"},
     "port": {"type": _port, "metavar": "ADDRESS"},
+    "ray": {"type": _ray_address, "metavar": "ADDRESS"},
     "seconds": {"type": _seconds, "metavar": "SECONDS"},
     "secret": {"type": _secret, "metavar": "SECRET"},
     "text": {"type": str},

@@ -1,7 +1,9 @@
 """The versions of the libraries that are installed."""
 
 import functools
+import hashlib
 from importlib import metadata
+from pathlib import Path
 
 
 @functools.cache
@@ -11,3 +13,12 @@ def library_version(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
+
+
+@functools.cache
+def source_digest() -> str:
+    """A digest of the server's own code. Only processes that agree on it can share pickles."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

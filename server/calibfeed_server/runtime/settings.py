@@ -1,6 +1,6 @@
 """Every setting of the server. Each field becomes a flag and a CALIBFEED_* variable."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -56,7 +56,28 @@ class Settings:
         "auto: fastokens where it agrees with transformers. reference: transformers alone.",
         choices=("auto", "reference"),
     )
-    workers: int = setting(2, "count", "Builds that run at once, each in its own process.")
+    workers: int = setting(
+        2,
+        "count",
+        "Small builds that run at once, each in its own process; and as many large ones.",
+    )
+    cores: int | None = setting(
+        None, "count", "The cores that builds share. By default, all that the server may use."
+    )
+    checkpoint_seconds: float = setting(
+        10.0,
+        "seconds",
+        "A build that has run this long keeps its work, for a later call to resume.",
+    )
+    ray_address: str | None = setting(
+        None, "ray", "The Ray cluster on which large builds run: ray://HOST:10001 or HOST:6379."
+    )
+    ray_min_seconds: float = setting(
+        20.0, "seconds", "With --ray-address: a build that takes less on this machine stays here."
+    )
+    ray_timeout_seconds: float = setting(
+        60.0, "period", "With --ray-address: how long a cluster may take to accept a connection."
+    )
     job_idle_seconds: float = setting(
         86400.0, "period", "A dynamic job is forgotten after so long without a request."
     )
@@ -89,22 +110,29 @@ class Settings:
         "info", "choice", "The least level logged.", choices=("debug", "info", "warning", "error")
     )
 
-    max_upload_bytes: int = setting(32 * GIB, "bytes", "One uploaded or downloaded file.")
+    max_upload_bytes: int = setting(128 * GIB, "bytes", "One uploaded or downloaded file.")
     max_decompressed_bytes: int = setting(128 * GIB, "bytes", "One file after decompression.")
     max_record_bytes: int = setting(64 * MIB, "bytes", "One record, image or clip.")
     max_nesting: int = setting(64, "count", "Depth of lists and objects in a record.")
     max_image_pixels: int = setting(64 * 1024**2, "count", "One image's width times its height.")
     max_audio_seconds: float = setting(600.0, "period", "One clip's length.")
     max_seq_len: int = setting(4 * 1024**2, "count", "A recipe's seq_len.")
-    max_table_bytes: int = setting(32 * GIB, "bytes", "One table.")
+    max_table_bytes: int = setting(128 * GIB, "bytes", "One table.")
     max_named_bytes: int = setting(50 * GIB, "bytes", "Named, imported and sealed tables together.")
     max_batch_size: int = setting(65536, "count", "Rows in one batch.")
-    max_build_seconds: float = setting(3600.0, "period", "One build's time.")
+    max_build_seconds: float = setting(86400.0, "period", "One build's time.")
+    max_stall_seconds: float = setting(3600.0, "period", "One build's time without progress.")
     max_build_memory: int = setting(8 * GIB, "bytes", "One build's resident memory.")
     max_queued_builds: int = setting(256, "count", "Builds that wait for a worker.")
     max_streams: int = setting(32768, "count", "Fetch and ReadRows streams open at once.")
     max_exports: int = setting(32, "count", "Exports under way at once, and as many imports.")
     max_jobs: int = setting(4096, "count", "Dynamic jobs in the ledger.")
+
+    def without_secrets(self) -> "Settings":
+        """The settings that a worker gets."""
+        secret = [each.name for each in fields(self) if each.metadata["kind"] == "secret"]
+        cleared: dict[str, Any] = dict.fromkeys(secret)
+        return replace(self, **cleared)
 
     def exceeded(self, limit: str, what: str) -> LimitExceeded:
         """The error for `what` passing the setting named `limit`."""

@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import signal
+import socket
 import subprocess
 import sys
 import types
@@ -155,7 +156,9 @@ def test_a_flipped_byte_in_any_stored_file_is_mended_by_the_next_call(start_serv
 def test_a_worker_whose_server_has_gone_ends_without_a_traceback(tmp_path):
     """Its standard input stays open, as it seems to for a moment on a busy machine."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([sys.executable, "-m", worker.__name__], **pipes) as process:
+    orders, theirs = socket.socketpair()
+    command = [sys.executable, "-m", worker.__name__, str(theirs.fileno())]
+    with orders, theirs, subprocess.Popen(command, pass_fds=[theirs.fileno()], **pipes) as process:
         process.stdout.close()
         without_torch = (Settings(cache_dir=tmp_path), False)
         for value in (without_torch, types.SimpleNamespace(run=operator.is_)):

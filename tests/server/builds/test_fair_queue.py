@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from calibfeed.errors import LimitExceeded
-from calibfeed_server.builds.fair_queue import FairQueue
+from calibfeed_server.builds.fair_queue import FairQueue, NoRoom
 from calibfeed_server.runtime.settings import Settings
 
 
@@ -46,3 +46,30 @@ def test_a_full_queue_names_the_flag():
     assert order_of("abc", max_queued_builds=2) == "abc"
     with pytest.raises(LimitExceeded, match="--max-queued-builds"):
         order_of("abcd", max_queued_builds=2)
+
+
+def test_large_builds_have_places_of_their_own():
+    async def scenario():
+        queue, queued = FairQueue(Settings(workers=1)), []
+
+        async def wait(name, large=False):
+            async with queue.take(name, lambda: queued.append(name), large=large):
+                pass
+
+        async with queue.take("a", pytest.fail) as first:
+            queue.grow(first, long=True)
+            async with queue.take("b", pytest.fail) as second:
+                later = [asyncio.create_task(wait("large", large=True))]
+                await asyncio.sleep(0)
+                queue.grow(second, long=True)  # It is in the way of no small build.
+                later.append(asyncio.create_task(wait("small")))
+                await asyncio.sleep(0)
+                queue.grow(second, long=False)
+                with pytest.raises(NoRoom):
+                    queue.grow(second, long=True)
+            await later[1]
+            assert not later[0].done()
+        await later[0]
+        return queued
+
+    assert asyncio.run(scenario()) == ["large", "small"]

@@ -1,0 +1,1 @@
+"""Where and when the chunks of a build are mapped: here, in copies of this process, or on Ray."""

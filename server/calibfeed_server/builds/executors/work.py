@@ -1,0 +1,62 @@
+"""A chunk on its way from the plan to the fold, and what is asked of the places that map it."""
+
+import pickle
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from calibfeed.contract.errors import CalibfeedError
+from calibfeed_server.pipeline.mapping import Mapped, Mapper
+from calibfeed_server.pipeline.plan import Chunk
+
+
+@dataclass(eq=False)
+class Work:
+    """A chunk that has been read. If it is neither away nor answered, the fold maps it itself."""
+
+    chunk: Chunk
+    offered: bool = False  # It is given out only once.
+    away: bool = False
+    answer: bytes | bytearray | memoryview | None = None  # As `answer` below gives it.
+    error: CalibfeedError | None = None  # It fails the build, if the fold gets so far.
+    ticket: int = 0  # By which the helpers know it, if they need a number.
+
+
+class Helpers(Protocol):
+    """Other processes that map chunks."""
+
+    # The most that one chunk has cost the fold's memory while it waited for its turn.
+    most_bytes: int
+
+    def width(self) -> int:
+        """How many chunks they can work on at once."""
+
+    def has_room(self, fold_waits: bool) -> bool:
+        """Whether to give them another chunk now. A fold that waits leaves its core to them."""
+
+    def submit(self, work: Work) -> None: ...
+
+    def collect(self, soon: Iterable[Work], wait: bool) -> None:
+        """Fills in the work that has come back. With `wait`, it may block for a moment.
+
+        `soon` is the work in the order in which the fold will need it.
+        """
+
+    def close(self) -> None:
+        """Ends the processes. No work is away afterwards."""
+
+
+def request(mapper: Mapper, chunk: Chunk) -> bytes:
+    """A chunk for another process, with whether this build has stopped trusting fastokens."""
+    return pickle.dumps((chunk, mapper.contexts[0].encoder.mismatched), pickle.HIGHEST_PROTOCOL)
+
+
+def answer(mapper: Mapper, requested: bytes | bytearray) -> bytes:
+    """Maps the chunk of a `request`."""
+    chunk, mapper.contexts[0].encoder.mismatched = pickle.loads(requested)
+    return pickled(mapper, mapper(chunk))
+
+
+def pickled(mapper: Mapper, mapped: Mapped) -> bytes:
+    """A chunk's result, with whether fastokens was distrusted by its end."""
+    return pickle.dumps((mapped, mapper.contexts[0].encoder.mismatched), pickle.HIGHEST_PROTOCOL)

@@ -1,0 +1,84 @@
+"""Real Ray nodes, for tests that run under tests/ray/run."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness.cluster import Relay
+from harness.server import wait_for
+
+HEAD, CLIENT_PORT = "127.0.0.1:6379", 10001
+RAY_ENV = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "disabled",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Every node takes loopback for its address.
+    "RAY_memory_monitor_refresh_ms": "0",
+    # A dead node is noticed in seconds.
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_failure_threshold": "3",
+}
+
+
+def require_no_network():
+    if [name for name, stats in psutil.net_if_stats().items() if stats.isup] != ["lo"]:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("Ray is started only without a network; run `make test-ray`")
+
+
+class Node:
+    """A node with one core. Its workers see `env`, and its `name` as TEST_NODE."""
+
+    def __init__(self, folder, name, env, *flags):
+        require_no_network()
+        self._log = Path(folder) / f"{name}.log"
+        command = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1"]
+        command += ["--disable-usage-stats", "--object-store-memory=100000000", *flags]
+        env = os.environ | RAY_ENV | env | {"TEST_NODE": name, "PYTHONUNBUFFERED": "1"}
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(command, env=env, cwd=folder, stdout=log, stderr=log)
+
+    def started(self):
+        def up():
+            assert self._process.poll() is None, self._log.read_text()[-3000:]
+            return "Ray runtime started" in self._log.read_text()
+
+        wait_for(up)
+        return self
+
+    def processes(self):
+        root = psutil.Process(self._process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def kill(self):
+        """Ends all of the node's processes at once, as a machine that fails does."""
+        if self._process.poll() is None:
+            for process in self.processes():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self._process.wait()
+
+
+class Tap(Relay):
+    """A relay that keeps what passes through it, in either direction."""
+
+    def __init__(self, target_port):
+        super().__init__(target_port)
+        self._streams = []
+
+    def seen(self):
+        return b"\n".join(map(bytes, self._streams))
+
+    def _pump(self, source, sink):
+        self._streams.append(stream := bytearray())
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                stream += data
+                sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)

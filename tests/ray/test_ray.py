@@ -1,0 +1,131 @@
+"""Builds on a real Ray cluster of two nodes. The last tests kill its nodes."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+
+import psutil
+import pytest
+
+import calibfeed
+from harness.hub import parquet_bytes
+from harness.jobs import rows_of
+from harness.ray_cluster import HEAD
+from harness.server import wait_for
+from harness.traced_builds import contents, in_order, numbered_rows, numbered_texts, random_recipes
+
+pytestmark = pytest.mark.slow
+
+
+def prepare(server, recipe):
+    with calibfeed.Client(server.address, timeout=0) as client:
+        return contents(client.prepare(recipe))
+
+
+def shards(records, count=4):
+    size = len(records) // count
+    parts = (records[at : at + size] for at in range(0, len(records), size))
+    return {f"{n}.parquet": parquet_bytes(part, row_group_size=100) for n, part in enumerate(parts)}
+
+
+def publish(site, name, files):
+    """Puts a gated data set on both Hubs. Each opens it only for its own side's token."""
+    for hub, token in ((site.nodes_hub, "hf_of_the_nodes"), (site.servers_hub, "hf_of_the_server")):
+        hub.publish(name, files)
+        hub.gated[name] = token
+    return f"hf://{name}"
+
+
+def test_bytes_and_report_are_those_of_a_local_build(site, servers, tmp_path):
+    """The files are the caller's, so they reach the workers through Ray."""
+    recipes = random_recipes(tmp_path, site.tokenizer, 5)
+    for recipe in (recipes[1], recipes[4]):  # Mixes with `dedupe`; one has masks, and one packs.
+        expected, started = prepare(servers.local, recipe), time.time()
+        assert prepare(servers.on_node, recipe) == expected
+        mapped = site.trace.mapped(recipe.seed, started)
+        assert mapped and all(each.node for each in mapped)
+        assert {site.trace.loads()[each.pid] for each in mapped} == {1}
+    libraries = psutil.Process(servers.on_node.process.pid).memory_maps()
+    assert not [each.path for each in libraries if "/site-packages/ray/" in each.path]
+
+
+def test_workers_read_shards_with_their_own_credentials_and_get_no_secret(site, servers):
+    records = numbered_texts(2400)
+    url, store = site.s3.result().new_prefix()
+    for name, data in shards(records[:1200]).items():
+        store.put(name, data)
+    sources = [url, publish(site, "org/gated", shards(records[1200:]))]
+    recipe = in_order(sources, site.tokenizer, 10)
+    site.trace.order(10, cpu=0.04)
+    expected, started = prepare(servers.local, recipe), time.time()
+    assert sum(each.helper for each in site.trace.mapped(10)) > 40, "the local copies did both"
+    assert not site.nodes_s3.seen() and not site.nodes_hub.asked
+
+    assert prepare(servers.outside, recipe) == expected
+    assert all(each.node for each in site.trace.mapped(10, started))
+    assert all(f"/{n}.parquet".encode() in site.nodes_s3.seen() for n in range(4))
+    assert all(site.nodes_hub.bytes_sent(f"/{n}.parquet") for n in range(4))
+    sent = site.to_ray.seen()
+    assert b'"w199"' in sent, "the tap sees the tokenizer go by"
+    for secret in ("hf_of_the_server", "the-admins-token", site.env["AWS_SECRET_ACCESS_KEY"]):
+        assert secret.encode() not in sent
+
+
+def test_workers_keep_to_the_servers_limits_and_allow_list(site, servers):
+    records = numbered_texts(1200)
+    records[1150] = {"text": "w1 " * 4000}
+    recipe = in_order(publish(site, "org/large", shards(records)), site.tokenizer, 11)
+    with pytest.raises(calibfeed.LimitExceeded, match="--max-record-bytes"):
+        prepare(servers.on_node, recipe)
+    assert [bool(each.node) for each in site.trace.mapped(11) if each.number == 23] == [True]
+    before = site.nodes_s3.seen()
+    with pytest.raises(calibfeed.Unauthorized, match="--allow-url"):
+        prepare(servers.on_node, in_order("s3://another-bucket/set", site.tokenizer, 11))
+    assert site.nodes_s3.seen() == before
+
+
+@pytest.mark.parametrize("name", ["calibfeed", "transformers"])
+def test_another_version_on_the_cluster_is_a_clear_error(site, start_server, tmp_path, name):
+    (declared := tmp_path / f"{name}-99.0.dist-info").mkdir()
+    (declared / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 99.0\n")
+    env = site.env | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{site.env['PYTHONPATH']}"}
+    server = start_server(env=env, ray_address=HEAD, ray_min_seconds=0)
+    said = f"A Ray worker has {name} {version(name)}, and the server has {name} 99.0"
+    with pytest.raises(calibfeed.InvalidRequest, match=said):
+        prepare(server, in_order(site.texts, site.tokenizer, 12))
+
+
+def test_a_cluster_out_of_reach_fails_a_large_build_and_no_small_one(site, start_server):
+    flags = {"ray_address": "127.0.0.1:1", "ray_timeout_seconds": 4, "ray_min_seconds": 5}
+    client = calibfeed.Client(start_server(env=site.env, **flags).address, timeout=0)
+    assert rows_of(client.prepare(in_order(site.texts, site.tokenizer, 13))) == numbered_rows(2000)
+    site.trace.order(14, sleep=0.4)
+    with pytest.raises(calibfeed.Unavailable, match=r"Ray cluster at 127\.0\.0\.1:1 cannot be"):
+        client.prepare(in_order(site.texts, site.tokenizer, 14, num_samples=2000))
+
+
+def test_a_node_that_is_killed_in_mid_build_costs_no_rows(site, servers):
+    client = calibfeed.Client(servers.on_node.address)
+    site.trace.order(15, sleep=0.5)
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(client.prepare, in_order(site.texts, site.tokenizer, 15))
+        wait_for(lambda: call.done() or "other" in {each.node for each in site.trace.mapped(15)})
+        site.other.kill()
+        killed = time.time()
+        site.trace.order(15)
+        assert rows_of(call.result()) == numbered_rows(2000)
+    assert {each.node for each in site.trace.mapped(15, killed)} == {"head"}
+    assert not servers.on_node.events("helper_lost"), "Ray did the retrying"
+
+
+def test_a_cluster_that_is_lost_in_mid_build_is_a_clear_error(site, start_server):
+    env = site.env | {"RAY_CLIENT_RECONNECT_GRACE_PERIOD": "2"}
+    server = start_server(env=env, ray_address="ray://127.0.0.1:10001", ray_min_seconds=0)
+    site.trace.order(16, sleep=0.5)
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(prepare, server, in_order(site.texts, site.tokenizer, 16))
+        wait_for(lambda: call.done() or site.trace.mapped(16))
+        site.head.kill()
+        with pytest.raises(calibfeed.Unavailable, match=r"Ray cluster.*checkpoint"):
+            call.result()

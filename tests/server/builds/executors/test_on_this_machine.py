@@ -1,0 +1,187 @@
+"""Builds that are mapped by several processes of the server's machine."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import calibfeed
+from harness.jobs import rows_of
+from harness.server import wait_for
+from harness.traced_builds import (
+    contents,
+    in_order,
+    most_at_once,
+    numbered_rows,
+    numbered_texts,
+    random_recipes,
+    write_lines,
+)
+
+pytestmark = pytest.mark.slow
+
+# With this much CPU time a chunk, 40 chunks are worth other processes.
+COSTLY = {"cpu": 0.04}
+
+
+def descendants(server):
+    return psutil.Process(server.process.pid).children(recursive=True)
+
+
+def test_bytes_and_report_are_the_same_for_any_number_of_processes(
+    client, start_server, trace, tokenizer, tmp_path
+):
+    """The server with one core is not traced, so its chunks are also of another size."""
+    recipes = random_recipes(tmp_path, tokenizer, 9)
+    alone = calibfeed.Client(start_server(cores=1).address)
+    expected = [contents(alone.prepare(recipe)) for recipe in recipes]
+    for recipe in recipes:
+        trace.order(recipe.seed, slow={"3": 0.03}, **COSTLY)  # Results come out of order.
+    assert [contents(client.prepare(recipe)) for recipe in recipes] == expected
+    helped = [any(each.helper for each in trace.mapped(recipe.seed)) for recipe in recipes]
+    assert sum(helped) >= 6
+    reasons = {reason for _, _, report in expected for reason in report["dropped"]}
+    assert {"bad_row", "duplicate"} <= reasons
+
+
+def test_a_small_build_maps_only_its_sample_in_its_own_process(client, trace, texts, tokenizer):
+    table = client.prepare(in_order(texts, tokenizer, 100, num_samples=120))
+    assert rows_of(table) == numbered_rows(120)
+    assert [(each.number, each.helper) for each in trace.mapped(100)] == [
+        (number, False) for number in range(3)
+    ]
+
+
+def test_a_larger_build_uses_all_its_cores_and_no_more(
+    client, traced_server, trace, texts, tokenizer
+):
+    trace.order(101, sleep=0.03, **COSTLY)
+    assert rows_of(client.prepare(in_order(texts, tokenizer, 101))) == numbered_rows(2000)
+    mapped = trace.mapped(101)
+    helpers = [each for each in mapped if each.helper]
+    assert sorted(each.number for each in mapped) == list(range(40))
+    assert most_at_once(mapped) == 3
+    assert {each.threads for each in helpers} == {1}
+    assert not {each.pid for each in helpers} & trace.loads().keys()
+    wait_for(lambda: len(descendants(traced_server)) == 1)
+
+
+def test_threads_keep_to_the_cores_that_the_server_may_use(start_server, texts, tokenizer):
+    server = start_server(prefix=["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))])
+    calibfeed.Client(server.address).prepare(in_order(texts, tokenizer, 0))
+    (worker,) = descendants(server)
+    pools = ("FASTOKENS_BPE_THREADS", "RAYON_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+    assert {worker.environ()[name] for name in pools} == {"1"}
+
+
+def test_a_slow_chunk_does_not_let_reading_run_ahead(client, trace, texts, tokenizer):
+    trace.order(102, slow={"10": 1}, **COSTLY)
+    client.prepare(in_order(texts, tokenizer, 102))
+    mapped = {each.number: each for each in trace.mapped(102)}
+    meanwhile = [number for number, each in mapped.items() if each.started < mapped[10].ended]
+    assert 10 < max(meanwhile) <= 10 + 2 * 3
+
+
+def test_a_sample_is_read_little_beyond_its_end(client, trace, texts, tokenizer):
+    trace.order(103, **COSTLY)
+    table = client.prepare(in_order(texts, tokenizer, 103, num_samples=1000))
+    assert rows_of(table) == numbered_rows(1000)
+    mapped = trace.mapped(103)
+    assert any(each.helper for each in mapped)
+    assert len(mapped) <= 25  # A quarter more than the 20 chunks that it needs.
+
+
+@pytest.mark.parametrize(("seed", "fate"), [(104, "kill"), (105, "hog")])
+def test_a_helper_that_is_killed_or_takes_too_much_memory_costs_no_rows(
+    client, traced_server, trace, texts, tokenizer, seed, fate
+):
+    trace.order(seed, **{fate: [9]}, **COSTLY)
+    before = len(traced_server.events("helper_lost"))
+    assert rows_of(client.prepare(in_order(texts, tokenizer, seed))) == numbered_rows(2000)
+    assert [each.helper for each in trace.mapped(seed) if each.number == 9] == [False]
+    reasons = [event["reason"] for event in traced_server.events("helper_lost")[before:]]
+    assert {"kill": "it ended", "hog": "the build is at --max-build-memory"}[fate] in reasons
+
+
+@pytest.mark.parametrize(("seed", "fate"), [(106, "crash"), (107, "hang"), (108, None)])
+def test_what_lies_beyond_the_last_row_is_no_error(client, trace, tokenizer, tmp_path, seed, fate):
+    """A filter makes the need hard to foresee, so that chunks beyond the end are handed out."""
+    records = [{"keep": n % 2, **record} for n, record in enumerate(numbered_texts(2000))]
+    records[1500:] = [{"keep": 1, "text": 7}] * 500
+    path = write_lines(tmp_path / "texts.jsonl", records)
+    source = calibfeed.Source(path, filters=[("keep", "==", 1)])
+    trace.order(seed, slow={"29": 0.3}, **COSTLY, **({fate: 30} if fate else {}))
+    table = client.prepare(in_order(source, tokenizer, seed, num_samples=750))
+    assert rows_of(table) == numbered_rows(1500)[1::2]
+    assert fate or max(each.number for each in trace.mapped(seed)) >= 30
+
+
+def test_a_bad_record_before_the_last_row_is_the_same_error(client, trace, tokenizer, tmp_path):
+    records = numbered_texts(2000)
+    records[1234] = records[1300] = {"text": 7}
+    trace.order(109, slow={"24": 0.2}, **COSTLY)
+    with pytest.raises(calibfeed.InvalidRequest, match=r"texts\.jsonl line 1235"):
+        client.prepare(in_order(write_lines(tmp_path / "texts.jsonl", records), tokenizer, 109))
+
+
+def test_once_fastokens_is_distrusted_no_later_chunk_comes_from_it(client, trace, texts, tokenizer):
+    trace.order(110, mismatch=9, slow={"9": 0.2}, **COSTLY)
+    assert rows_of(client.prepare(in_order(texts, tokenizer, 110))) == numbered_rows(2000)
+    last = {each.number: each.mismatched for each in trace.mapped(110)}
+    assert last == {number: number >= 9 for number in range(40)}
+
+
+@pytest.mark.parametrize("seeds", [[111], [112, 113]], ids=["one large build", "two"])
+def test_a_small_build_passes_large_ones_on_a_server_of_one_worker(
+    client, traced_server, trace, texts, tokenizer, seeds
+):
+    client.prepare(in_order(texts, tokenizer, 114, num_samples=1))
+    loads = trace.loads()
+    with ThreadPoolExecutor() as threads:
+        large = []
+        for seed in seeds:
+            trace.order(seed, sleep=1, **COSTLY)
+            large.append(
+                threads.submit(client.prepare, in_order(texts, tokenizer, seed, num_samples=2000))
+            )
+            trace.wait_for_chunks(seed, 2)
+        small = client.prepare(in_order(texts, tokenizer, seeds[0] + 100, num_samples=10))
+        assert not any(each.done() for each in large)
+        assert trace.loads() == loads, "it ran in a copy of a worker, and loaded nothing"
+        for seed in seeds:
+            trace.order(seed)
+        assert [rows_of(each.result()) for each in large] == [numbered_rows(2000)] * len(seeds)
+    assert rows_of(small) == numbered_rows(10)
+    assert bool(traced_server.events("build_set_back")) == (len(seeds) == 2)
+
+
+def test_two_builds_divide_the_cores(start_server, trace, texts, tokenizer):
+    client = calibfeed.Client(start_server(env=trace.env, cores=4, workers=1).address)
+    with ThreadPoolExecutor() as threads:
+        for seed in (115, 116):
+            trace.order(seed, sleep=0.3, **COSTLY)
+            threads.submit(client.prepare, in_order(texts, tokenizer, seed))
+            trace.wait_for_chunks(seed, 3)
+        since = time.time()
+        wait_for(lambda: len(trace.mapped(116, since)) >= 4)
+        widths = [most_at_once(trace.mapped(seed, since)) for seed in (115, 116)]
+        for seed in (115, 116):
+            trace.order(seed)
+    assert widths == [2, 2]
+
+
+def test_a_build_that_stalls_is_killed_with_its_helpers(start_server, trace, texts, tokenizer):
+    server = start_server(env=trace.env, cores=2, max_stall_seconds=15)
+    trace.order(117, hang=9, **COSTLY)
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(
+            calibfeed.Client(server.address).prepare, in_order(texts, tokenizer, 117)
+        )
+        trace.wait_for_chunks(117, 9)
+        processes = descendants(server)
+        with pytest.raises(calibfeed.LimitExceeded, match="--max-stall-seconds"):
+            call.result()
+    assert len(processes) == 3
+    wait_for(lambda: all(not p.is_running() or p.status() == "zombie" for p in processes), 10)
