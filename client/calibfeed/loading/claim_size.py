@@ -16,7 +16,7 @@ _MOST_NEAR = 8
 
 # Far from its server, it claims what it gets through in one round trip, and no more than it has
 # had. Groups then end about a round trip apart. A longer wait is a busy server, not distance.
-_FAR_ROUND_TRIP = 0.004
+_FAR_ROUND_TRIP = 0.01
 _LONGEST_ROUND_TRIP = 0.25
 _MOST_FAR = 16
 

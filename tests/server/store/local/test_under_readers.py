@@ -65,7 +65,8 @@ def test_an_asynchronous_dynamic_pass_keeps_its_connection(start_server, own, tm
 
     async def read():
         dataset = await calibfeed.AsyncClient(server.address).dataset(id)
-        return [batch async for batch in dataset.numpy(layout="dynamic", job="one-line")]
+        loader = dataset.numpy(layout="dynamic", job="one-line", prefetch=1)
+        return [batch async for batch in loader]
 
     assert len(asyncio.run(read())) == 16
     callers = [event["caller"] for event in server.events("fetch")]
