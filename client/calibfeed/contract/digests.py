@@ -4,6 +4,9 @@ import hashlib
 import os
 from pathlib import Path
 
+# Until a file is hashed, it is known by its size and by so many of its first bytes.
+HEAD_BYTES = 64 * 1024
+
 
 def signature_of(stat: os.stat_result) -> str:
     """A text that changes whenever the file is written to or replaced."""

@@ -29,7 +29,8 @@ _MOST_ENTRIES = 500
 
 def media_kind(name: str) -> str | None:
     """Whether a file's ending is that of an "image" or of "audio"."""
-    return _KINDS.get(posixpath.splitext(name)[1][1:].lower())
+    kind = _KINDS.get(name.rpartition(".")[2].lower())
+    return kind if kind and posixpath.splitext(name)[1] else None
 
 
 def is_metadata(name: str) -> bool:

@@ -13,6 +13,7 @@ from calibfeed.contract.recipe import File, Files, Recipe
 from calibfeed.contract.wire.launches import OTHER_TABLE
 from calibfeed.contract.wire.recipes import encode_recipe
 from calibfeed.loading.launch import RankInLaunch, find_launch
+from calibfeed.prepare.offers import Offers
 from calibfeed.prepare.progress import Progress, warn
 from calibfeed.prepare.staging import StagingArea
 from calibfeed.prepare.upload import upload
@@ -41,11 +42,12 @@ def prepare(
     """
     started = time.time()
     with (
-        StagingArea(in_place=connection.embedded) as stage,
+        Offers(connection) as offers,
+        StagingArea(in_place=connection.embedded, hashing=offers.while_hashing) as stage,
         contextlib.closing(Progress()) as progress,
     ):
         staged = stage.add(anchored)
-        conversation = _Conversation(connection, staged, stage, progress, meanwhile)
+        conversation = _Conversation(connection, staged, stage, progress, meanwhile, offers)
         if not quiet and (launch := find_launch()):
             conversation.rank = RankInLaunch(*launch, _as_written(anchored, staged))
         conversation.request.pipeline_version = pipeline
@@ -88,6 +90,7 @@ class _Conversation:
         stage: StagingArea,
         progress: Progress,
         meanwhile: Callable[[], object] | None,
+        offers: Offers | None = None,
     ) -> None:
         self.builds = 0
         self.rank: RankInLaunch | None = None
@@ -96,6 +99,7 @@ class _Conversation:
         encode_recipe(staged, self.request.recipe)
         self._staged = staged
         self._stage = stage
+        self._offers = offers
         self._progress = progress
         self._meanwhile = meanwhile
 
@@ -109,7 +113,8 @@ class _Conversation:
             last = self._ask(stub, retrier)
             if last.HasField("prepared"):
                 return last.prepared
-            files = self._locate(last.missing.digests)
+            taken = self._offers.finish(self._progress) if self._offers else set()
+            files = self._locate(one for one in last.missing.digests if one not in taken)
             # A proxy may deal calls out to replicas in turn, and then only repeats reach them all.
             # They cost little, since a server that has the file answers at once.
             for _ in range(rounds):

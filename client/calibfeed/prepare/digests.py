@@ -1,11 +1,13 @@
 """The SHA-256 of the caller's files, remembered so that a cache hit need not read them."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -23,11 +25,15 @@ _SHARED_BYTES = 8 * 1024**2
 _SLOWEST_BYTES_A_SECOND = 20e6
 _MOST_ENTRIES = 10_000
 
+# Takes a file, its size and the function that hashes it. Calls that, and may do more meanwhile.
+Hashing = Callable[[Path, int, Callable[[], str]], str]
+
 
 class DigestMemo:
     """Remembers digests in one small file a path. It only saves time, so it ignores failures."""
 
-    def __init__(self, cache_dir: str) -> None:
+    def __init__(self, cache_dir: str, hashing: Hashing | None = None) -> None:
+        self._hashing = hashing
         # Each format has its own folder, so that clients of different versions can share a cache.
         self._folder = Path(cache_dir, "client", f"digests-{FORMAT_VERSION}")
         self._learned: dict[Path, str] = {}
@@ -38,10 +44,11 @@ class DigestMemo:
         stat = path.stat()
         signature = signature_of(stat)
         settled = time.time() - stat.st_ctime >= SETTLE_SECONDS
-        if lasting and stat.st_size >= _LEAST_BYTES:
-            digest = self._remembered(path, signature, stat.st_size, settled)
-        else:
-            digest = _hash_unchanged(path, signature)
+        work: Callable[[], str] = functools.partial(_hash_unchanged, path, signature)
+        if self._hashing:
+            work = functools.partial(self._hashing, path, stat.st_size, work)
+        worthwhile = lasting and stat.st_size >= _LEAST_BYTES
+        digest = self._remembered(path, stat, settled, work) if worthwhile else work()
         if settled:
             self.settled[path] = signature
         return digest, stat.st_size
@@ -70,13 +77,16 @@ class DigestMemo:
                 # A reader that meets half an entry cannot parse it, and hashes the file.
                 entry.write_text(text)
 
-    def _remembered(self, path: Path, signature: str, size: int, settled: bool) -> str:
+    def _remembered(
+        self, path: Path, stat: os.stat_result, settled: bool, work: Callable[[], str]
+    ) -> str:
         entry = self._folder / hashlib.sha256(os.fsencode(path)).hexdigest()
+        signature = signature_of(stat)
         if digest := _recall(entry, signature):
             return digest
-        if settled and size >= _SHARED_BYTES:
-            return _hash_once(path, entry, signature, size)
-        digest = _hash_unchanged(path, signature)
+        if settled and stat.st_size >= _SHARED_BYTES:
+            return _hash_once(work, entry, signature, stat.st_size)
+        digest = work()
         if settled:
             self._learned[entry] = _note(signature, digest)
         return digest
@@ -93,14 +103,14 @@ def _note(signature: str, digest: str) -> str:
     return json.dumps({"signature": signature, "digest": digest})
 
 
-def _hash_once(path: Path, entry: Path, signature: str, size: int) -> str:
+def _hash_once(work: Callable[[], str], entry: Path, signature: str, size: int) -> str:
     """Hashes a large file under a lock, so that the other ranks of a machine read the note."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, ImportError):
             entry.parent.mkdir(parents=True, exist_ok=True)
             _lock(stack.enter_context(entry.open("a")), 1 + size / _SLOWEST_BYTES_A_SECOND)
         if not (digest := _recall(entry, signature)):
-            digest = _hash_unchanged(path, signature)
+            digest = work()
             with contextlib.suppress(OSError):
                 entry.write_text(_note(signature, digest))
         return digest

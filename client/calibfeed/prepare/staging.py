@@ -11,7 +11,7 @@ from typing import Any
 from calibfeed.contract.errors import InvalidRequest, NotFound, Unavailable
 from calibfeed.contract.recipe import File, Files, Recipe, Source
 from calibfeed.contract.wire.recipes import MANY_FILES
-from calibfeed.prepare.digests import DigestMemo
+from calibfeed.prepare.digests import DigestMemo, Hashing
 from calibfeed.prepare.listing import Listing
 from calibfeed.prepare.listing_memo import ListingMemo
 from calibfeed.prepare.memory_rows import write_rows
@@ -29,9 +29,9 @@ def anchor(recipe: Recipe, is_preset: Callable[[str], bool]) -> Recipe:
 class StagingArea(contextlib.ExitStack):
     """Knows where the files of a recipe lie, and removes the temporary ones at its end."""
 
-    def __init__(self, *, in_place: bool) -> None:
+    def __init__(self, *, in_place: bool, hashing: Hashing | None = None) -> None:
         super().__init__()
-        self.memo = DigestMemo(cache_dir())
+        self.memo = DigestMemo(cache_dir(), hashing)
         self._in_place = in_place
         self._paths: dict[str, Path] = {}
         self._listed: list[tuple[Files, Listing]] = []

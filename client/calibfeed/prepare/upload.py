@@ -1,13 +1,14 @@
 """Sends the files that a server lacks."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
 from pathlib import Path
 from typing import Any
 
 import grpc
 
+from calibfeed.contract.digests import HEAD_BYTES
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.recipe import File
 from calibfeed.contract.wire.status import verdict
@@ -18,13 +19,16 @@ from calibfeed.v1.dataset_pb2 import UploadRequest
 
 CHUNK_BYTES = 1024**2
 # Enough to hide the round trips of a folder of small files.
-_AT_ONCE = 4
+AT_ONCE = 4
 
 
 def upload(stub: Any, metadata: Any, files: list[tuple[File, Path]], progress: Progress) -> None:
     progress.begin_upload(sum(file.size for file, _ in files))
-    for start in range(0, len(files), _AT_ONCE):
-        group = [_Chunks(file, path, progress) for file, path in files[start : start + _AT_ONCE]]
+    for start in range(0, len(files), AT_ONCE):
+        group = [
+            Chunks(path, file.size, _known(file.digest), progress.sent)
+            for file, path in files[start : start + AT_ONCE]
+        ]
         with contextlib.ExitStack() as stack:
             calls = [chunks.start(stub, metadata) for chunks in group]
             for call in calls:
@@ -33,13 +37,27 @@ def upload(stub: Any, metadata: Any, files: list[tuple[File, Path]], progress: P
                 chunks.wait_for(call)
 
 
-class _Chunks(Iterable[UploadRequest]):
-    """One upload's messages. It keeps a read error, which gRPC would take for a lost link."""
+def _known(digest: str) -> "Future[str]":
+    future: Future[str] = Future()
+    future.set_result(digest)
+    return future
 
-    def __init__(self, file: File, path: Path, progress: Progress) -> None:
-        self._file = file
+
+class Chunks(Iterable[UploadRequest]):
+    """One upload's messages. It keeps a read error, which gRPC would take for a lost link.
+
+    If the digest is still being worked out, the upload is an offer, and the digest comes last.
+    """
+
+    def __init__(
+        self, path: Path, size: int, digest: "Future[str]", sent: Callable[[int], None]
+    ) -> None:
+        self.size = size
+        self.digest = digest
+        self.complete = False  # Whether the server has asked for every message.
+        self._known = digest.result() if digest.done() else ""
         self._path = path
-        self._progress = progress
+        self._sent = sent
         self._error: OSError | None = None
         self._call: Future[Any] = Future()
 
@@ -48,17 +66,30 @@ class _Chunks(Iterable[UploadRequest]):
         return call
 
     def __iter__(self) -> Iterator[UploadRequest]:
-        yield UploadRequest(digest=self._file.digest, size=self._file.size)
-        if self._file.size > CHUNK_BYTES:
-            # The server sends its headers once it wants the bytes. Of many ranks, it wants one's.
-            self._call.result().initial_metadata()
         try:
-            with self._path.open("rb", buffering=0) as stream:
-                while data := stream.read(CHUNK_BYTES):
-                    yield UploadRequest(data=data)
-                    self._progress.sent(len(data))
+            yield from self._pieces()
+            if not self._known:
+                yield UploadRequest(digest=self.digest.result())
+            self.complete = True
         except OSError as error:
             self._error = error
+        except CancelledError:
+            return  # Hashing failed, and the server refuses an offer without a digest.
+
+    def _pieces(self) -> Iterator[UploadRequest]:
+        with self._path.open("rb") as stream:
+            head = stream.read(HEAD_BYTES)
+            yield UploadRequest(digest=self._known, size=self.size, data=head)
+            if self.size > CHUNK_BYTES:
+                # The server sends its headers once it wants the rest, from one rank of many.
+                self._call.result().initial_metadata()
+            count = len(head)
+            while data := stream.read(CHUNK_BYTES - count):
+                yield UploadRequest(data=data)
+                self._sent(count + len(data))
+                count = 0
+            if count:
+                self._sent(count)
 
     def wait_for(self, call: "grpc.Future[object]") -> None:
         try:

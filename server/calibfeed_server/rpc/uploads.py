@@ -1,10 +1,18 @@
-"""The Upload RPC."""
+"""The Upload RPC.
+
+An upload whose first message has no digest is an offer: its sender is still hashing the file. It is
+taken only if no file of that size and start has come before, so known bytes are not sent again.
+"""
 
 import asyncio
+import contextlib
+import hashlib
+import secrets
 import weakref
 from collections.abc import AsyncIterator
 from typing import Any
 
+from calibfeed.contract.digests import HEAD_BYTES
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.plurals import counted
 from calibfeed.contract.recipe import check_digest
@@ -15,6 +23,9 @@ from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.uploads import check_size
 from calibfeed_server.store.scratch import closed_in_thread
+
+# A smaller file is not offered, so no note is kept of it.
+_LEAST_OFFERED_BYTES = 1024**2
 
 
 class UploadRpcs:
@@ -32,22 +43,34 @@ class UploadRpcs:
         if first is None:
             raise InvalidRequest("An upload starts with a message that gives the digest and size.")
         check_size(first.size, "The file", self._settings)
-        async with self._receiving.setdefault(check_digest(first.digest), asyncio.Lock()):
-            if not await self._cache.in_thread(self._cache.uploads.has, first.digest):
+        likeness = _likeness(first)
+        if first.digest or not likeness:
+            check_digest(first.digest)
+        async with contextlib.AsyncExitStack() as turns:
+            # By its likeness, the sender of a digest also waits for an offer of the same file.
+            for key in filter(None, (likeness, first.digest)):
+                await turns.enter_async_context(self._receiving.setdefault(key, asyncio.Lock()))
+            if await self._cache.in_thread(self._is_wanted, first.digest, likeness):
                 await context.send_initial_metadata(())
-                await self._receive(first, pieces)
-                logs.event("uploaded", digest=first.digest, bytes=first.size, caller=context.peer())
+                digest = await self._receive(first, pieces)
+                logs.event("uploaded", digest=digest, bytes=first.size, caller=context.peer())
                 await self._cache.count_upload(first.size)
         return pb.UploadResponse()
 
-    async def _receive(
-        self, first: pb.UploadRequest, rest: AsyncIterator[pb.UploadRequest]
-    ) -> None:
-        await asyncio.to_thread(self._cache.lay_out)
+    def _is_wanted(self, digest: str, likeness: str) -> bool:
+        """Whether to take the bytes. Notes the likeness, so that a later offer is declined."""
+        self._cache.lay_out()
+        mark = secrets.token_hex(8)
+        new = bool(likeness) and self._cache.memo.put_shared(["upload", likeness], mark) == mark
+        return not self._cache.uploads.has(digest) if digest else new
+
+    async def _receive(self, first: pb.UploadRequest, rest: AsyncIterator[pb.UploadRequest]) -> str:
+        """Stores the file if its bytes have the digest that its sender gives, and returns that."""
+        digest = first.digest
         async with closed_in_thread(self._cache.uploads.receive()) as incoming:
             piece: pb.UploadRequest | None = first
             while piece is not None:
-                data = piece.data
+                data, digest = piece.data, digest or piece.digest
                 if incoming.size + len(data) > first.size:
                     stated = counted(first.size, "byte")
                     raise InvalidRequest(f"The upload is longer than its {stated}.")
@@ -58,4 +81,12 @@ class UploadRpcs:
                     asyncio.to_thread(incoming.store, data),
                     next_piece(rest),
                 )
-            await self._cache.in_thread(incoming.commit, first.digest)
+            return await self._cache.in_thread(incoming.commit, check_digest(digest))
+
+
+def _likeness(first: pb.UploadRequest) -> str:
+    """What is known of a large file before its digest. Empty if the message lacks its start."""
+    head = first.data[:HEAD_BYTES]
+    if first.size < _LEAST_OFFERED_BYTES or len(head) < HEAD_BYTES:
+        return ""
+    return f"{first.size}:{hashlib.sha256(head).hexdigest()}"
