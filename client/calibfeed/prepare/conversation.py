@@ -144,7 +144,9 @@ class _Conversation:
         return last
 
     def _report(self, news: dataset_pb2.Progress) -> None:
-        self._progress.building(news.stage, news.rows_kept, news.rows_wanted, news.rows_read)
+        counts = (news.rows_kept, news.rows_wanted, news.rows_read)
+        left = news.seconds_left if news.HasField("seconds_left") else None
+        self._progress.building(news.stage, *counts, news.tokens_per_second, left)
         meanwhile, self._meanwhile = self._meanwhile, None
         if meanwhile is not None:
             meanwhile()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from calibfeed.contract.errors import NotFound
 from calibfeed_server.runtime import logs, metrics
 from calibfeed_server.store import locks
+from calibfeed_server.store.local.checkpoints import Checkpoints, has_expired
 from calibfeed_server.store.local.tables import Tables, folder_size
 from calibfeed_server.store.local.uploads import Uploads
 
@@ -51,6 +52,7 @@ class Evictor:
             result = Collected(used_bytes=sum(item.size for item in items))
             for item in items:
                 wanted = result.used_bytes > limit or (thorough and item.kind == "damaged")
+                wanted = wanted or (item.kind == "checkpoint" and has_expired(item.last_used))
                 if wanted and self._remove(item, remove_upload, thorough):
                     result.count(item.kind, item.name, item.size)
         metrics.CACHE_BYTES.set(result.used_bytes)
@@ -69,12 +71,20 @@ class Evictor:
         for folder in self.tables.damaged.glob("[0-9a-f]" * 32):
             with contextlib.suppress(FileNotFoundError):
                 items.append(_Item(0.0, "damaged", folder.name, folder_size(folder)))
+        for id, written, size in self._checkpoints.listed():
+            items.append(_Item(written, "checkpoint", id, size))
         return items
+
+    @property
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.tables.root.parent)
 
     def _remove(self, item: _Item, remove_upload: Callable[[str], bool], thorough: bool) -> bool:
         if item.kind == "upload":
             spared = self.uploads.is_awaited(item.name) and not thorough
             return not spared and remove_upload(item.name)
+        if item.kind == "checkpoint":
+            return self._checkpoints.remove_unused(item.name)
         if item.kind == "damaged":
             if self.tables.is_damaged_and_permanent(item.name):
                 return False
