@@ -12,13 +12,14 @@ import numpy as np
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.recipe import Files, Recipe, Source
 from calibfeed_server.compat.rules import Rules
-from calibfeed_server.pipeline.items import BadRecord, Chat, Document, Dropped, Fitted, Origin
+from calibfeed_server.pipeline.items import BadRecord, Chat, Document, Dropped, Origin
 from calibfeed_server.pipeline.records.chats import OPENING_ROLES
 from calibfeed_server.pipeline.records.columns import Columns
 from calibfeed_server.pipeline.records.forms import texts
 from calibfeed_server.pipeline.records.forms.base import Found, Survey
-from calibfeed_server.pipeline.stages import packing
-from calibfeed_server.pipeline.stages.base import Context, Stage
+from calibfeed_server.pipeline.samples import Fitted, Samples
+from calibfeed_server.pipeline.stages import fitting, packing
+from calibfeed_server.pipeline.stages.base import ArrayStage, Context, Stage
 from calibfeed_server.pipeline.stages.rendering import Render, checked_text
 from calibfeed_server.sources.records import Pick, Positions, Record, as_picks, parsed
 from calibfeed_server.sources.sampling import orders
@@ -95,8 +96,16 @@ class AutoRound(Rules):
         if self._loader.joins_turns and not source.text:
             own[Render] = _JoinTurns
         if source.concat or self._loader.joins_records:
-            own[packing.Pack] = _Concat
-        return [*(own.get(stage, stage) for stage in usual), _DropRepetitive]
+            own |= {fitting.EndInEos: _Unframe, packing.Pack: _Concat}
+        return [own.get(stage, stage) for stage in usual]
+
+    def judge(self, rows: Fitted) -> Fitted:
+        """Rejects a row that is over half one token. Like auto-round, it counts only the last."""
+        repetitive = (
+            len(ids) > 2 and int(np.count_nonzero(ids == ids[-1])) > len(ids) // 2
+            for ids in rows.ids.split()
+        )
+        return rows.reject(repetitive, "repetitive")
 
 
 def _permutation(total: int, seed: int, order: str) -> Positions:
@@ -208,22 +217,14 @@ class _JoinTurns(_Render):
         return super().apply(record)
 
 
-class _Concat(Stage):
+class _Unframe(ArrayStage):
+    def apply(self, samples: Samples) -> Samples:
+        return fitting.unframed(samples)
+
+
+class _Concat(packing.Pack):
     """Joins records with nothing between them, and puts the special tokens around each row."""
 
-    def __call__(self, items: packing.Samples) -> packing.Rows:
+    def packer(self) -> packing.Packer:
         tokenizer, seq_len = self.context.tokenizer, self.context.recipe.seq_len
-        bare = (item if isinstance(item, Dropped) else packing.unframed(item) for item in items)
-        return packing.join(bare, seq_len, tokenizer.prefix, tokenizer.suffix)
-
-
-class _DropRepetitive(Stage):
-    """Drops a row that is over half one token. Like auto-round, it counts only the last one."""
-
-    def __call__(self, items: packing.Rows) -> packing.Rows:
-        for row in items:
-            if isinstance(row, Fitted) and row.dropped is None:
-                length = len(row.ids)
-                if length > 2 and np.count_nonzero(row.ids == row.ids[-1]) > length // 2:
-                    row.dropped = "repetitive"
-            yield row
+        return packing.Joiner(seq_len, tokenizer.prefix, tokenizer.suffix)

@@ -12,12 +12,15 @@ from calibfeed.contract.recipe import Recipe
 from calibfeed_server.pipeline import mixing
 from calibfeed_server.pipeline.attached import holds_media
 from calibfeed_server.pipeline.fold import Fold, Progress
-from calibfeed_server.pipeline.items import Dropped, Sample
 from calibfeed_server.pipeline.like.pool import choose_like
-from calibfeed_server.pipeline.mapping import Executor, Inline, Mapped, Mapper, through
+from calibfeed_server.pipeline.mapping import Executor, Inline, Mapped, Mapper
 from calibfeed_server.pipeline.plan import Input as Input
 from calibfeed_server.pipeline.plan import chunks, make_plan
-from calibfeed_server.pipeline.stages.base import MapStage
+from calibfeed_server.pipeline.row_stream import RowStream
+from calibfeed_server.pipeline.samples import Samples
+from calibfeed_server.pipeline.stages.base import Context, FoldStage, RowRules
+from calibfeed_server.pipeline.stages.packing import Pack
+from calibfeed_server.pipeline.stages.table import STAGES
 from calibfeed_server.pipeline.tokenizer.decoding import TOKENIZER_FILE
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.runtime.settings import Settings
@@ -98,27 +101,31 @@ def build_rows(
     contexts = [dataclasses.replace(context, seen=seen) for context in mapper.contexts]
     notes = [Notes() for _ in inputs]
     with contextlib.ExitStack() as stack:
-        fitted = []
+        mapped = []
         for number, (context, each) in enumerate(zip(contexts, inputs, strict=True)):
             rows = None if context.count is None else context.skip + context.count
             media = functools.partial(holds_media, context) if tokenizer.processor else None
             results = (executor or Inline()).map(mapper, chunks(number, each.stream, rows, media))
             stack.callback(results.close)
-            kinds = [type(s) for s in mapper.stages[number] if not isinstance(s, MapStage)]
-            items = _items(results, each.stream, notes[number])
-            fitted.append(through([kind(context) for kind in kinds], items))
+            mapped.append(_samples(results, each.stream, notes[number]))
+        sources = range(len(inputs) - bool(recipe.like))
+        streams = [_row_stream(mapped[at], contexts[at], inputs[at].rules) for at in sources]
         choice = None
         if recipe.like:
-            choice = choose_like(contexts[-1], fitted[-1], contexts[:-1], fitted[:-1], progress)
-            contexts, fitted = choice.contexts, choice.fitted
-        streams = [each.stream for each in inputs[: len(contexts)]]
-        fold = Fold(contexts, streams, progress, allow_empty)
-        for row in mixing.mix(fold.row_streams(fitted), output.scratch, settings):
-            output.writer.append(row)
+            choice = choose_like(contexts[-1], mapped[-1], contexts[:-1], streams, progress)
+            contexts = choice.contexts
+        opened = [inputs[at].stream for at in sources]
+        fold = Fold(contexts, opened, mapper.examiner, output.write_hashes, progress)
+        # All sources skip first, so that `dedupe` has seen what a table of `skip` rows holds.
+        for at in sources:
+            fold.skip(at, streams[at].take(contexts[at].skip))
+        steps = choice.steps if choice else [streams[at].take(contexts[at].count) for at in sources]
+        kept = [fold.keep(at, steps[at], allow_empty=allow_empty) for at in sources]
+        for block in mixing.mix(kept, output.scratch, settings):
+            output.writer.extend(block)
     num_rows = sum(tally.rows for tally in fold.tallies)
     if not (num_rows or allow_empty):
         raise max(fold.tallies, key=lambda tally: tally.read).shortage()
-    output.write_hashes(bytes(fold.record_hashes))
     report = fold.report(notes[: len(contexts)])
     if choice is not None:
         report |= {"like": choice.report, "findings": report["findings"] + choice.findings}
@@ -127,11 +134,16 @@ def build_rows(
     return Built(num_rows, report, fold.model(), "+".join(engines))
 
 
-def _items(
-    results: Iterator[Mapped], stream: RecordStream, notes: Notes
-) -> Iterator[Sample | Dropped]:
+def _row_stream(mapped: Iterator[Samples], context: Context, rules: RowRules) -> RowStream:
+    kinds = rules.stages(STAGES, context.source)
+    stages = [kind(context) for kind in kinds if issubclass(kind, FoldStage)]
+    [pack] = [kind(context) for kind in kinds if issubclass(kind, Pack)]
+    return RowStream(mapped, stages, pack.packer(), rules.judge)
+
+
+def _samples(results: Iterator[Mapped], stream: RecordStream, notes: Notes) -> Iterator[Samples]:
     """A source's samples. `notes` gains those of the chunks that are begun, and of no later one."""
     for mapped in results:
         notes.update(mapped.notes)
-        yield from mapped.items
+        yield mapped.samples
     notes.update(stream.notes)

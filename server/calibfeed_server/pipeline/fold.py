@@ -1,20 +1,23 @@
 """The fold: the mapped chunks of all sources, in order, become a table's rows and its report."""
 
-import collections
 import functools
-import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from calibfeed_server.pipeline.items import Dropped, Fitted
+import numpy as np
+
+from calibfeed.contract.wire.packed import PACKED
+from calibfeed_server.pipeline.items import Sample
 from calibfeed_server.pipeline.media.counting import MediaCounter
-from calibfeed_server.pipeline.report.findings import Examiner
+from calibfeed_server.pipeline.report.examining import Examiner
+from calibfeed_server.pipeline.report.findings import Findings
 from calibfeed_server.pipeline.report.tally import Tally, totals
+from calibfeed_server.pipeline.samples import Fitted, Samples
 from calibfeed_server.pipeline.stages.base import Context
 from calibfeed_server.sources.notes import Notes
 from calibfeed_server.sources.records import RecordStream
-from calibfeed_server.store.table import Row
+from calibfeed_server.store.row_blocks import Lists, RowBlock
 
 _PROGRESS_SECONDS = 0.1
 
@@ -23,22 +26,22 @@ Progress = Callable[[int, int], None]
 
 
 class Fold:
-    """Takes from each source the rows that it is to give, and counts all that it meets."""
+    """Counts all that each source gives and drops, and passes on the rows of the table."""
 
     def __init__(
         self,
         contexts: Sequence[Context],
         streams: Sequence[RecordStream],
+        examiner: Examiner,
+        write_hashes: Callable[[bytes], object],
         progress: Progress,
-        allow_empty: bool,
     ) -> None:
-        self._allow_empty = allow_empty
         shared = contexts[0]
         self.tallies = [Tally(c.source, c.recipe, c.skip, c.count) for c in contexts]
         self._recipe, self._tokenizer = shared.recipe, shared.tokenizer
         self._streams = streams
-        self._examiner = Examiner(shared.recipe, shared.tokenizer)
-        self.record_hashes = bytearray()  # Of each record that is kept.
+        self._findings = Findings(shared.recipe, shared.tokenizer, examiner)
+        self._write_hashes = write_hashes
         self._progress = progress
         self._next_progress = 0.0
         processor = shared.tokenizer.processor
@@ -46,34 +49,48 @@ class Fold:
             processor, shared.template, shared.recipe, shared.settings
         )
 
-    def row_streams(self, fitted: Sequence[Iterator[Fitted | Dropped]]) -> list[Iterator[Row]]:
-        streams = [t.sift(rows, self._tick) for t, rows in zip(self.tallies, fitted, strict=True)]
-        # All sources skip first, so that `dedupe` has seen what a table of `skip` rows holds.
-        for rows, tally in zip(streams, self.tallies, strict=True):
-            for row in itertools.islice(rows, tally.skip):
-                tally.leave_out(row)
-        return [self._kept(index, rows) for index, rows in enumerate(streams)]
+    def skip(self, index: int, steps: Iterable[Fitted]) -> None:
+        """Counts rows of one source that `skip` leaves out."""
+        for rows in steps:
+            self.tallies[index].add(rows.reject(rows.usable, "skipped"))
+            self._tick()
 
-    def _kept(self, index: int, rows: Iterator[Fitted]) -> Iterator[Row]:
+    def keep(self, index: int, steps: Iterable[Fitted], *, allow_empty: bool) -> Iterator[RowBlock]:
+        """The usable rows of one source. Raises at their end if they are too few."""
         tally = self.tallies[index]
-        for row in itertools.islice(rows, tally.count):
-            for sample in tally.keep(row):
-                self.record_hashes += sample.origin.hashes
-                self._examiner.examine(index, sample)
-                if self._media_counter:
-                    self._media_counter.count(
-                        index, sample, functools.partial(self._expected, index)
-                    )
-            origins = [sample.origin for sample, _ in row.pieces]
-            files, indexes = [o.file for o in origins], [o.index for o in origins]
-            yield Row(
-                row.ids, index, row.segments, files, indexes, row.mask, row.pieces[0][0].packed
-            )
-        if self._recipe.like is not None:
-            collections.deque(rows, maxlen=0)  # The rest of the pool was read too, and is counted.
-        least = int(not self._allow_empty) if tally.count is None else tally.count
+        for rows in steps:
+            fresh = tally.add(rows)
+            self._tick()
+            self._write_hashes(fresh.facts["hashes"].tobytes())
+            self._findings.add(index, fresh)
+            self._count_media(index, fresh)
+            if (usable := rows.usable).any():
+                block = self._block(index, rows)
+                yield block if usable.all() else block.take(usable)
+        least = int(not allow_empty) if tally.count is None else tally.count
         if tally.rows < least and not self._recipe.allow_fewer:
             raise tally.shortage()
+
+    def _block(self, index: int, rows: Fitted) -> RowBlock:
+        facts = rows.pieces.facts
+        lists = {
+            "input_ids": rows.ids,
+            "segments": rows.segments,
+            "record_files": Lists(facts["file"].copy(), rows.piece_counts),
+            "record_indexes": Lists(facts["index"].copy(), rows.piece_counts),
+        }
+        if rows.mask is not None:
+            lists["loss_mask"] = Lists(rows.mask, rows.ids.lengths)
+        if self._tokenizer.processor:
+            firsts = rows.pieces.about[np.cumsum(rows.piece_counts) - rows.piece_counts]
+            lists[PACKED] = Lists.of([traits.packed for traits in firsts], np.uint8)
+        return RowBlock(lists, np.full(len(rows), index, np.int32))
+
+    def _count_media(self, index: int, samples: Samples) -> None:
+        if self._media_counter:
+            for traits, ids in zip(samples.about, samples.each(), strict=True):
+                sample = Sample(traits.origin, ids, None, len(ids), packed=traits.packed)
+                self._media_counter.count(index, sample, functools.partial(self._expected, index))
 
     def _expected(self, index: int) -> int:
         """The rows that a source will give, or 0 if there is no telling."""
@@ -105,9 +122,6 @@ class Fold:
             for stream, tally, own in zip(self._streams, self.tallies, notes, strict=True)
         ]
         guessed = sorted({name for own in notes for name in own.read_as_cp1252})
-        findings = (
-            self._examiner.findings(self.tallies, guessed)
-            if any(t.rows for t in self.tallies)
-            else []
-        )
+        has_rows = any(tally.rows for tally in self.tallies)
+        findings = self._findings.found(self.tallies, guessed) if has_rows else []
         return {**totals(self.tallies, seq_len), "findings": findings, "sources": sources}

@@ -1,6 +1,5 @@
-"""What passes between the stages: a record becomes a Document, a Sample, and part of a Fitted."""
+"""What passes between the stages: a record becomes a Document and then a Sample, or is Dropped."""
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -145,13 +144,6 @@ class Sample:
     media: Media | None = None  # Until the processor has turned it into
     packed: NDArray[np.uint8] | None = None  # these tensors.
 
-    def digest(self) -> bytes:
-        """Equal for samples with the same tokens and tensors."""
-        hashed = hashlib.sha256(self.ids.tobytes())
-        if self.packed is not None:
-            hashed.update(self.packed.data)
-        return hashed.digest()[:16]
-
 
 @dataclass(slots=True)
 class Seen:
@@ -162,7 +154,7 @@ class Seen:
     problem: str | None = None  # Why there is none, unless it was null.
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Dropped:
     """Takes a record's place in the stream, so that it is counted in its turn and no earlier."""
 
@@ -172,17 +164,6 @@ class Dropped:
     error: CalibfeedError | None = None  # It fails the build, unless the table is full before it.
     seen: tuple[Seen, ...] = ()  # For a filtered record: one for each of its source's filters.
     unclear: Record | None = None  # A skipped record, for which options may yet be suggested.
-
-
-@dataclass(slots=True)
-class Fitted:
-    """A row, with each sample that it draws on and how many of that sample's tokens it holds."""
-
-    ids: Ids
-    mask: Mask | None
-    segments: list[int]
-    pieces: list[tuple[Sample, int]]
-    dropped: str | None = None  # Why the row stays out of the table.
 
 
 def bad_row(where: str, problem: object) -> Dropped:

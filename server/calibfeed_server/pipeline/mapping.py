@@ -9,11 +9,14 @@ from typing import Any, Protocol
 
 from calibfeed.contract.errors import CalibfeedError
 from calibfeed_server.pipeline.attached import carried_media
-from calibfeed_server.pipeline.items import Dropped, Sample
+from calibfeed_server.pipeline.items import Dropped
 from calibfeed_server.pipeline.plan import Chunk, Plan
-from calibfeed_server.pipeline.stages.base import Context, MapStage, Stage
+from calibfeed_server.pipeline.report.examining import EXAMINED, Examiner
+from calibfeed_server.pipeline.samples import Samples
+from calibfeed_server.pipeline.stages.base import ArrayStage, Context, MapStage
 from calibfeed_server.pipeline.stages.fitting import Cut
 from calibfeed_server.pipeline.stages.table import STAGES
+from calibfeed_server.pipeline.token_records import token_samples
 from calibfeed_server.pipeline.tokenizer.encoder import TextEncoder
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.pipeline.tokenizer.templates import ChatTemplate
@@ -28,21 +31,21 @@ from calibfeed_server.store.record_hashes import RecordSet
 class Mapped:
     """What became of each record of a chunk. It can be pickled, and names no file."""
 
-    items: list[Sample | Dropped]
+    samples: Samples
     notes: Notes
 
     @property
     def records(self) -> int:
-        return len(self.items)
+        return len(self.samples)
 
     @property
     def failed(self) -> bool:
         """Whether it holds an error. One may pass, as an outage does, so it is not to be stored."""
-        return any(isinstance(item, Dropped) and item.error for item in self.items)
+        return any(dropped.error for dropped in self.samples.about[~self.samples.live])
 
     @property
     def tokens(self) -> int:
-        return sum(len(item.ids) for item in self.items if isinstance(item, Sample))
+        return len(self.samples.ids)
 
 
 class Mapper:
@@ -61,6 +64,7 @@ class Mapper:
         context = functools.partial(
             Context, recipe, plan.settings, tokenizer, template, encoder, plan.excluded, set()
         )
+        self.examiner = Examiner(recipe, tokenizer)
         self._files = [_reopened(each.files, place) for each in plan.sources]
         self._carried: dict[tuple[int, str], MediaFile | None] = {}
         self.contexts = []
@@ -83,13 +87,29 @@ class Mapper:
 
     def __call__(self, chunk: Chunk) -> Mapped:
         self._carried = dict(chunk.media or {})
-        stages = [stage for stage in self.stages[chunk.source] if isinstance(stage, MapStage)]
         batch = chunk.records.loaded(self._files[chunk.source].fetch)
-        items = list(through(stages, _records(batch, chunk.error)))
+        samples = self._samples(batch, chunk)
+        for stage in self.stages[chunk.source]:
+            if isinstance(stage, ArrayStage):
+                samples = stage.apply(samples)
+        samples = Samples.joined([samples])
+        # If many records are dropped or skipped, the fold examines those that it lacks.
+        if chunk.start < EXAMINED + EXAMINED // 4:
+            samples = self.examiner.examine(samples)
         notes = Notes()
         for each in (chunk.notes, *(run.notes for run in batch.runs)):
             notes.update(each)
-        return Mapped(items, notes)
+        return Mapped(samples, notes)
+
+    def _samples(self, batch: Batch, chunk: Chunk) -> Samples:
+        """What the stages that take one item at a time make of the chunk."""
+        context = self.contexts[chunk.source]
+        stages = [stage for stage in self.stages[chunk.source] if isinstance(stage, MapStage)]
+        if not chunk.error and (samples := token_samples(batch, stages, context)):
+            return samples
+        items = through(stages, _records(batch, chunk.error))
+        masked = context.recipe.loss_mask is not None
+        return Samples.of(items, masked=masked, apart=context.tokenizer.processor is not None)
 
     def needs_local_files(self, chunk: Chunk) -> bool:
         """Whether mapping the chunk may open a file that only the server's machine has."""
@@ -145,5 +165,5 @@ def _records(batch: Batch, error: CalibfeedError | None) -> Iterator[Record | Dr
         yield Dropped("failed", error=error)
 
 
-def through(stages: Sequence[Stage], items: Iterable[Any]) -> Iterator[Any]:
+def through(stages: Sequence[MapStage], items: Iterable[Any]) -> Iterator[Any]:
     return functools.reduce(lambda stream, stage: stage(stream), stages, iter(items))

@@ -1,17 +1,22 @@
 """How many rows each source of a mix gives, and in what order they are stored."""
 
+import itertools
 import pickle
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from calibfeed.contract.recipe import Source
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.store.table import Row
+from calibfeed_server.store.row_blocks import RowBlock
+
+_BYTES_AT_ONCE = 2 * 1024**2
 
 # The numbers of shares for which a strided layout is kept in proportion. 1 does the same for
 # contiguous ones. Another list gives other tables.
@@ -67,20 +72,45 @@ def interleave(counts: Sequence[int]) -> Iterator[int]:
         yield source
 
 
-def mix(streams: Sequence[Iterable[Row]], folder: Path | None, settings: Settings) -> Iterator[Row]:
+def mix(
+    streams: Sequence[Iterable[RowBlock]], folder: Path | None, settings: Settings
+) -> Iterator[RowBlock]:
     """Interleaves the sources' rows. They wait in nameless files until all counts are known."""
     if len(streams) == 1:
         yield from streams[0]
         return
     with ExitStack() as stack:
-        spools = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in streams]
-        counts, size = [0] * len(streams), 0
-        for index, rows in enumerate(streams):
-            for row in rows:
-                size += row.nbytes
+        spools = [_Spool(stack.enter_context(tempfile.TemporaryFile(dir=folder))) for _ in streams]
+        size = largest = 0
+        for spool, blocks in zip(spools, streams, strict=True):
+            for block in blocks:
+                size, largest = size + int(block.sizes.sum()), max(largest, int(block.sizes.max()))
                 settings.enforce("max_table_bytes", size, "The table")
-                pickle.dump(row, spools[index])
-                counts[index] += 1
-            spools[index].seek(0)
-        for source in interleave(counts) if any(counts) else ():
-            yield pickle.load(spools[source])
+                spool.write(block)
+        order = interleave([spool.rows for spool in spools]) if size else iter(())
+        while sources := list(itertools.islice(order, _BYTES_AT_ONCE // max(largest, 256) + 1)):
+            counts = sorted(Counter(sources).items())
+            parts = [part for source, count in counts for part in spools[source].read(count)]
+            yield RowBlock.joined(parts).take(np.argsort(np.argsort(sources, kind="stable")))
+
+
+class _Spool:
+    """One source's rows on disk. All are written, and then they are read in order."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.rows = 0
+        self._file = file
+        self._unread: RowBlock | None = None
+
+    def write(self, block: RowBlock) -> None:
+        pickle.dump(block, self._file, pickle.HIGHEST_PROTOCOL)
+        self.rows += len(block)
+
+    def read(self, rows: int) -> Iterator[RowBlock]:
+        if self._unread is None:
+            self._file.seek(0)
+        while rows:
+            block: RowBlock = self._unread or pickle.load(self._file)
+            part, self._unread = block.take(slice(rows)), block.take(slice(rows, None))
+            rows -= len(part)
+            yield part

@@ -71,6 +71,7 @@ class Chunk:
 
     source: int  # Index into `Plan.sources`.
     number: int  # Its place among that source's chunks, from 0.
+    start: int  # How many records come before it.
     records: Batch
     error: CalibfeedError | None  # What ended the reading after these records.
     notes: Notes  # Those that the plan made while it cut this chunk.
@@ -140,7 +141,7 @@ def chunks(
         notes = stream.notes.since(told)
         told.update(notes)
         total = stream.count() if stream.counted and picks else None
-        chunk = Chunk(source, number, Batch.of(picks), error, notes, total, has_media)
+        chunk = Chunk(source, number, read, Batch.of(picks), error, notes, total, has_media)
         yield chunk
         if error:
             return

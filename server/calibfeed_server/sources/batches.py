@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibfeed_server.sources.records import Fetch, Pick, Positions, Record, Run
+from calibfeed_server.sources.records import Fetch, NumberColumns, Pick, Positions, Record, Run
+from calibfeed_server.store.row_blocks import Lists
 
 _THREADS = 8
 
@@ -54,3 +55,27 @@ class Batch:
         """Parses the records of a batch that is loaded. A fault is raised in its record's turn."""
         picks = [(run, place) for run in self.runs for place in range(len(run.sizes))]
         return (run.record(place) for run, place in map(picks.__getitem__, self.order.tolist()))
+
+    def number_columns(self) -> NumberColumns | None:
+        """The records of a loaded batch as arrays, if all have the same lists of whole numbers."""
+        parts: list[NumberColumns] = []
+        for run in self.runs:
+            part = run.number_columns()
+            if part is None or (parts and _layout(part) != _layout(parts[0])):
+                return None
+            parts.append(part)
+        if not parts:
+            return None
+        files, indexes, columns = zip(*parts, strict=True)
+        return NumberColumns(
+            np.concatenate(files)[self.order],
+            np.concatenate(indexes)[self.order],
+            {
+                name: Lists.joined([own[name] for own in columns]).take(self.order)
+                for name in columns[0]
+            },
+        )
+
+
+def _layout(part: NumberColumns) -> list[tuple[str, object]]:
+    return [(name, column.values.dtype) for name, column in part.columns.items()]

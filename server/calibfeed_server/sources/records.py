@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from calibfeed.contract.errors import CalibfeedError
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.notes import Notes
+from calibfeed_server.store.row_blocks import Lists
 
 Positions = NDArray[np.int64]
 
@@ -64,19 +65,12 @@ class Record:
     size: int = field(default=0, compare=False)  # About how many bytes it has.
 
 
-class NumberLists(NamedTuple):
-    """A column with a list of whole numbers in each row."""
-
-    values: NDArray[Any]  # All lists, one after another.
-    lengths: NDArray[Any]
-
-
 class NumberColumns(NamedTuple):
     """Records that hold nothing but lists of whole numbers, such as `input_ids`."""
 
     files: Positions
     indexes: Positions
-    columns: dict[str, NumberLists]
+    columns: dict[str, Lists]
 
 
 class Run(abc.ABC):
@@ -166,7 +160,7 @@ class Parsed(Run):
             arrays = [value[name] for value in values]
             if not all(_is_numbers(array) and array.dtype == arrays[0].dtype for array in arrays):
                 return None
-            columns[name] = NumberLists(np.concatenate(arrays), np.array(list(map(len, arrays))))
+            columns[name] = Lists(np.concatenate(arrays), np.array(list(map(len, arrays))))
         files = np.array([getattr(record, "file", 0) for record in self._records])
         return NumberColumns(files, np.array(self.indexes), columns)
 
@@ -241,6 +235,7 @@ def from_records(values: Sequence[Any], name: str, file_id: str | None = None) -
 
 
 def _size_of(value: Any) -> int:
-    """About how many bytes a record has, by its text and lists alone."""
+    """About how many bytes a record has, by the lengths of its columns."""
     cells = value.values() if isinstance(value, dict) else [value]
-    return sum(len(cell) for cell in cells if isinstance(cell, (str, bytes, list)))
+    sized = (cell for cell in cells if isinstance(cell, (str, bytes, list)) or _is_numbers(cell))
+    return sum(map(len, sized))

@@ -1,5 +1,6 @@
 """The Arrow file of a dataset: written a few megabytes at a time, read through one memory map."""
 
+import array
 import mmap
 import os
 import weakref
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from calibfeed.contract.errors import NotFound
 from calibfeed.contract.wire.packed import PACKED
 from calibfeed_server.runtime.settings import MIB, Settings
+from calibfeed_server.store.row_blocks import Lists, RowBlock
 
 T = TypeVar("T")
 
@@ -65,29 +67,58 @@ class TableWriter:
         self._schema = pa.schema([*fields, ("source", pa.int32())])
         self._file = pa.OSFile(str(path), "wb")
         self._writer = pa.ipc.new_file(self._file, self._schema)
-        self._pending: list[Row] = []
+        self._start_batch()
+
+    def _start_batch(self) -> None:
+        # Rows are copied as they come, since a view would keep all that is around it in memory.
+        self._values = {name: bytearray() for name in self._lists}
+        self._lengths = {name: array.array("q") for name in self._lists}
+        self._sources = array.array("i")
         self._pending_bytes = 0
 
     def append(self, row: Row) -> None:
-        self._pending.append(row)
-        self._pending_bytes += row.nbytes
-        self.num_rows += 1
-        if self._pending_bytes >= _BATCH_BYTES or len(self._pending) >= _BATCH_ROWS:
+        for name in self._lists:
+            values = () if getattr(row, name) is None else getattr(row, name)
+            self._values[name] += np.ascontiguousarray(values, _LISTS[name]).data
+            self._lengths[name].append(len(values))
+        self._sources.append(row.source)
+        self._count(1, row.nbytes)
+
+    def extend(self, block: RowBlock) -> None:
+        """Appends many rows, far faster. The file is the same however they are cut into blocks."""
+        totals = np.append(0, np.cumsum(block.sizes))
+        start = 0
+        while start < len(block):
+            filling = int(totals.searchsorted(totals[start] + _BATCH_BYTES - self._pending_bytes))
+            stop = min(filling, start + _BATCH_ROWS - len(self._sources), len(block))
+            part = block if stop - start == len(block) else block.take(slice(start, stop))
+            for name in self._lists:
+                values, lengths = part.lists[name]
+                self._values[name] += np.ascontiguousarray(values, _LISTS[name]).data
+                self._lengths[name].frombytes(lengths.astype(np.int64).tobytes())
+            self._sources.frombytes(part.source.astype(np.int32).tobytes())
+            self._count(len(part), int(totals[stop] - totals[start]))
+            start = stop
+
+    def _count(self, rows: int, size: int) -> None:
+        self.num_rows += rows
+        self._pending_bytes += size
+        if self._pending_bytes >= _BATCH_BYTES or len(self._sources) >= _BATCH_ROWS:
             self._flush()
 
     def _flush(self) -> None:
-        if not self._pending:
+        if not self._sources:
             return
         columns = [
-            list_array([getattr(row, name) for row in self._pending], _LISTS[name])
-            for name in self._lists
+            _list_array(Lists(np.frombuffer(values, _LISTS[name]), np.array(self._lengths[name])))
+            for name, values in self._values.items()
         ]
-        columns.append(_array(np.array([row.source for row in self._pending], np.int32)))
+        columns.append(_array(np.array(self._sources, np.int32)))
         batch = pa.RecordBatch.from_arrays(columns, schema=self._schema)
         size = self._file.tell() + batch.nbytes
         self._settings.enforce("max_table_bytes", size, f"The table, at {size:,} bytes so far,")
         self._writer.write_batch(batch)
-        self._pending, self._pending_bytes = [], 0
+        self._start_batch()
 
     def __enter__(self) -> "TableWriter":
         return self
@@ -106,10 +137,12 @@ def _array(values: NDArray[Any]) -> Any:
 
 
 def list_array(rows: list[Any], dtype: type[np.generic]) -> Any:
-    rows = [() if row is None else row for row in rows]
-    offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-    values = np.concatenate([np.asarray(row, dtype) for row in rows])
-    return pa.LargeListArray.from_arrays(_array(offsets), _array(values))
+    return _list_array(Lists.of(rows, dtype))
+
+
+def _list_array(lists: Lists) -> Any:
+    offsets = np.append(0, np.cumsum(lists.lengths, dtype=np.int64))
+    return pa.LargeListArray.from_arrays(_array(offsets), _array(lists.values))
 
 
 @dataclass(frozen=True)

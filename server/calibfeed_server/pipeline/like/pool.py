@@ -9,22 +9,22 @@ from typing import Any
 
 from calibfeed.contract.errors import InvalidRequest, NotEnoughData
 from calibfeed_server.pipeline import mixing
-from calibfeed_server.pipeline.items import Dropped, Fitted, Sample
+from calibfeed_server.pipeline.items import Dropped, Ids
 from calibfeed_server.pipeline.like import resemblance
 from calibfeed_server.pipeline.report.tally import raise_if_fatal
+from calibfeed_server.pipeline.row_stream import RowStream
+from calibfeed_server.pipeline.samples import Fitted, Samples, Traits
 from calibfeed_server.pipeline.stages.base import Context
 
 # Other numbers give other tables.
 POOL_FACTOR = 16
 _SAMPLE_TOKENS = 1 << 22
 
-Rows = Iterator[Fitted | Dropped]
-
 
 @dataclass(frozen=True)
 class Choice:
     contexts: list[Context]  # Each with the number of rows that its source now gives.
-    fitted: list[Rows]
+    steps: list[list[Fitted]]  # For each source, all that was read for the pool.
     report: dict[str, Any]
     findings: list[dict[str, str]]
 
@@ -32,43 +32,46 @@ class Choice:
 class _Candidates:
     """The part of the pool that comes from one source."""
 
-    def __init__(self, context: Context, stream: Rows) -> None:
-        self.items: list[Fitted | Dropped] = []  # The rows, and what was dropped between them.
-        self.rows: list[Fitted] = []
+    def __init__(self, context: Context, stream: RowStream) -> None:
+        self.steps: list[Fitted] = []  # The rows, and what was dropped between them.
+        self.rows: list[Ids] = []
         self.read = 0
-        self._last: Sample | None = None  # A packed record may run on into the next row.
         self._recipe = context.recipe
         self._stream = stream
 
-    def add_row(self, tick: Callable[[], None]) -> bool:
-        """Takes the source's next row, if it has one."""
-        for item in self._stream:
-            self.items.append(item)
+    def add_rows(self, count: int, tick: Callable[[], None]) -> bool:
+        """Takes the source's next rows, and says whether it had so many."""
+        wanted = len(self.rows) + count
+        for step in self._stream.take(count):
+            for dropped in step.dropped.about:
+                raise_if_fatal(dropped, self._recipe)
+            for traits in step.pieces.about:
+                _refuse_media(traits)
+            self.steps.append(step)
+            self.rows += itertools.compress(step.ids.split(), step.usable)
+            self.read += len(step.dropped) + int((~step.continued).sum())
             tick()
-            if isinstance(item, Dropped):
-                raise_if_fatal(item, self._recipe)
-                self.read += 1
-                continue
-            self.read += len(item.pieces) - (item.pieces[0][0] is self._last)
-            self._last = item.pieces[-1][0]
-            if item.dropped is None:
-                _refuse_media(item.pieces[0][0])
-                self.rows.append(item)
-                return True
-        return False
+        return len(self.rows) == wanted
+
+    def marked(self, chosen: Iterator[bool]) -> list[Fitted]:
+        """The steps, without the rows that were not chosen. `chosen` has a flag for each row."""
+        return [
+            step.reject([usable and not next(chosen) for usable in step.usable], "not_chosen")
+            for step in self.steps
+        ]
 
 
 def choose_like(
     like: Context,
-    samples: Iterator[Sample | Dropped],
+    samples: Iterator[Samples],
     contexts: Sequence[Context],
-    fitted: Sequence[Rows],
+    streams: Sequence[RowStream],
     progress: Callable[[int, int], None],
 ) -> Choice:
     """Keeps half of the rows random, as a guard for all that the sample does not show."""
     count, sources = like.recipe.num_samples or 0, [context.source for context in contexts]
     sample, records, dropped = _count_sample(like, samples)
-    parts = list(map(_Candidates, contexts, fitted))
+    parts = list(map(_Candidates, contexts, streams))
     _fill(parts, [source.weight or 1 for source in sources], POOL_FACTOR * count, progress)
     pool = [row for part in parts for row in part.rows]
     starts = itertools.accumulate((len(part.rows) for part in parts), initial=0)
@@ -79,13 +82,12 @@ def choose_like(
         return [row for own, share in zip(places, shares, strict=True) for row in own[:share]]
 
     def unseen(rows: Sequence[int]) -> float:
-        seen = resemblance.count_tokens([pool[row].ids for row in rows], len(sample))
+        seen = resemblance.count_tokens([pool[row] for row in rows], len(sample))
         return resemblance.unseen(sample, seen)
 
     random = plain_table(count // 2)
-    chosen = resemblance.choose([row.ids for row in pool], sample, random, count)
-    for number, row in enumerate(pool):
-        row.dropped = None if number in chosen else "not_chosen"
+    chosen = resemblance.choose(pool, sample, random, count)
+    flags = (number in chosen for number in itertools.count())
     counts = [len(chosen.intersection(own)) for own in places]
     counts[counts.index(max(counts))] += count - len(chosen)  # The fold reports any shortage.
     report = {
@@ -100,7 +102,7 @@ def choose_like(
     }
     return Choice(
         [dataclasses.replace(c, count=n) for c, n in zip(contexts, counts, strict=True)],
-        [iter(part.items) for part in parts],
+        [part.marked(flags) for part in parts],
         report,
         [_small_pool(len(pool), count)] if len(pool) < POOL_FACTOR * count else [],
     )
@@ -115,17 +117,18 @@ def _small_pool(rows: int, count: int) -> dict[str, str]:
 
 
 def _count_sample(
-    like: Context, samples: Iterator[Sample | Dropped]
+    like: Context, samples: Iterator[Samples]
 ) -> tuple[resemblance.Counts, int, dict[str, int]]:
     """How often the sample has each token id, how many records that took, and those dropped."""
     rows, tokens, dropped = [], 0, Counter[str]()
-    for sample in samples:
-        if isinstance(sample, Dropped):
-            raise_if_fatal(sample, like.recipe)
-            dropped[sample.reason] += 1
+    records = (zip(chunk.about, chunk.each(), strict=True) for chunk in samples)
+    for about, ids in itertools.chain.from_iterable(records):
+        if isinstance(about, Dropped):
+            raise_if_fatal(about, like.recipe)
+            dropped[about.reason] += 1
             continue
-        _refuse_media(sample)
-        rows.append(sample.ids[: _SAMPLE_TOKENS - tokens])
+        _refuse_media(about)
+        rows.append(ids[: _SAMPLE_TOKENS - tokens])
         if (tokens := tokens + len(rows[-1])) == _SAMPLE_TOKENS:
             break
     if not rows:
@@ -150,15 +153,13 @@ def _fill(
     while giving and (lacking := size - sum(len(part.rows) for part in parts)):
         shares = mixing.apportion(lacking, list(giving.values()))
         for part, share in zip(list(giving), shares, strict=True):
-            for _ in range(share):
-                if not part.add_row(tick):
-                    del giving[part]
-                    break
+            if not part.add_rows(share, tick):
+                del giving[part]
 
 
-def _refuse_media(sample: Sample) -> None:
-    if sample.packed is not None:
+def _refuse_media(traits: Traits) -> None:
+    if traits.packed is not None:
         raise InvalidRequest(
-            f"{sample.origin.where} holds an image or audio, and like= compares only text. Leave "
+            f"{traits.origin.where} holds an image or audio, and like= compares only text. Leave "
             "the option out."
         )

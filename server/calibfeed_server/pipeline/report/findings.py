@@ -7,9 +7,10 @@ import numpy as np
 
 from calibfeed.contract.plurals import counted
 from calibfeed.contract.recipe import Recipe
-from calibfeed_server.pipeline.items import Sample
+from calibfeed_server.pipeline.report.examining import EXAMINED, Examiner
 from calibfeed_server.pipeline.report.positions import beyond_the_model, positions_of
 from calibfeed_server.pipeline.report.tally import Tally
+from calibfeed_server.pipeline.samples import Samples
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.sources import vocabulary
 
@@ -26,49 +27,37 @@ UNANSWERED = 0.5
 # A row is far shorter than seq_len if it has less than this share of it.
 SHORT = 0.1
 
-# Shares are judged on the first so many records of each source, which bounds time and memory.
-_EXAMINED = 10_000
 _MOST_LISTED = 8
 _KNOWN_COLUMNS = {*vocabulary.FOR_THE_MODEL, *vocabulary.CHAT_MEDIA, *vocabulary.VIDEOS}
 
 Finding = tuple[str, str, str]
 
 
-class Examiner:
-    """Looks at the tokens of kept samples, and gives all findings when the table is done."""
+class Findings:
+    """Sums up what was seen in kept samples, and gives all findings when the table is done."""
 
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, examiner: Examiner) -> None:
+        self._recipe, self._examiner = recipe, examiner
         self._positions = positions_of(tokenizer.reference)
-        reference = tokenizer.reference
-        self._chat_model = bool(reference.chat_template)
-        unknown = reference.unk_token_id
-        # GPT-2 and its heirs never lack a token, and lend this name to their EOS.
-        lent = unknown in (reference.eos_token_id, reference.bos_token_id)
-        self._unknown_id = -1 if unknown is None or lent else unknown
-        self._is_marker = np.zeros(tokenizer.vocab_size, bool)
-        self._is_marker[[index for index in tokenizer.markers if index != unknown]] = True
         self._examined: Counter[int] = Counter()
         self._distinct: set[bytes] = set()
         self._tokens = self._plain = 0
         self._boilerplate = self._unknown = 0.0
 
-    def examine(self, source: int, sample: Sample) -> None:
-        if self._examined[source] >= _EXAMINED:
+    def add(self, source: int, kept: Samples) -> None:
+        if not (room := min(EXAMINED - self._examined[source], len(kept))):
             return
-        self._examined[source] += 1
-        ids, origin = sample.ids, sample.origin
-        kept = len(ids) / sample.length
-        self._distinct.add(sample.digest())
-        self._tokens += len(ids)
-        self._unknown += max(int((ids == self._unknown_id).sum()), origin.placeholders * kept)
-        preamble = origin.preamble * (kept if self._recipe.fit == "window" else 1)
-        self._boilerplate += min(len(ids), preamble + origin.markup * kept)
-        # Text with markers inside it was rendered before it came here.
-        inside = ids[sample.head : len(ids) - 1]
-        self._plain += origin.plain and not self._is_marker[inside].any()
+        kept = kept.take(slice(room))
+        facts = (kept if kept.facts["examined"].all() else self._examiner.examine(kept)).facts
+        self._examined[source] += room
+        self._distinct.update(facts["examined_digest"].tolist())
+        self._tokens += int(facts["size"].sum())
+        self._plain += int(facts["plain"].sum())
+        # Added one by one, so that the sums do not depend on the chunks.
+        self._unknown = float(np.append(self._unknown, facts["unknown"]).cumsum()[-1])
+        self._boilerplate = float(np.append(self._boilerplate, facts["boilerplate"]).cumsum()[-1])
 
-    def findings(self, tallies: list[Tally], read_as_cp1252: list[str]) -> list[dict[str, str]]:
+    def found(self, tallies: list[Tally], read_as_cp1252: list[str]) -> list[dict[str, str]]:
         found = [*self._of_content(), *_of_cuts(tallies, self._recipe)]
         found += [*_of_mix(tallies, self._recipe), *_of_templates(tallies)]
         found += [finding for tally in tallies for finding in _of_records(tally)]
@@ -93,7 +82,7 @@ class Examiner:
                 f"About {share:.0%} of the tokens are the chat template's own or a system prompt.",
                 "Use longer chats, a larger seq_len or a shorter system_prompt.",
             )
-        if self._chat_model and self._plain == records:
+        if self._examiner.chat_model and self._plain == records:
             yield (
                 "plain_text",
                 "The tokenizer is a chat model's, but no row uses its chat template.",

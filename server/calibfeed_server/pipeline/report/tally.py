@@ -1,15 +1,22 @@
 """The one place that counts. It sees each record's fate in order, and none beyond the table."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from calibfeed.contract.errors import InvalidRequest, NotEnoughData
 from calibfeed.contract.plurals import counted
 from calibfeed.contract.recipe import Recipe, Source
-from calibfeed_server.pipeline.items import Dropped, Fitted, Origin, Sample
+from calibfeed_server.pipeline.items import Dropped, Origin
 from calibfeed_server.pipeline.report.filter_values import FilterValues, no_match
 from calibfeed_server.pipeline.report.histograms import histogram
+from calibfeed_server.pipeline.samples import Fitted, Flags, Samples
+from calibfeed_server.store.row_blocks import Counts, Lists, Values
+
+# When a reason was first met, as a number of rows; the reason; and how many records it counts.
+_Drops = tuple[float, str, int]
 
 _MOST_COLUMNS = 200
 _REMEDIES = {
@@ -48,74 +55,82 @@ class Tally:
         self._longest = 0
         self._first_problem: str | None = None
         # A packed record runs on from one row into the next, and is counted once.
-        self._last: Sample | None = None
-        self._last_reason: str | None = None
+        self._last_reason: str | None = None  # Under which the last record is counted, unless kept.
 
     @property
     def read(self) -> int:
         return self.kept + self.dropped.total()
 
-    def sift(self, items: Iterable[Fitted | Dropped], tick: Callable[[], None]) -> Iterator[Fitted]:
-        """Counts what was dropped, and yields the rows for `leave_out` or `keep`."""
-        for item in items:
-            tick()
-            if isinstance(item, Dropped):
-                self._drop(item)
-            elif item.dropped is not None:
-                self._drop_row(item, item.dropped)
-            else:
-                yield item
-
-    def leave_out(self, row: Fitted) -> None:
-        self._drop_row(row, "skipped")
-
-    def keep(self, row: Fitted) -> list[Sample]:
-        """Counts a row of the table, and returns the samples that no earlier row drew on."""
-        self.rows += 1
-        self.tokens += len(row.ids)
-        self.lengths[len(row.ids)] += 1
-        self.longest_segment = max(self.longest_segment, *row.segments)
-        fresh = []
-        for sample, used in row.pieces:
-            if sample is not self._last or self._last_reason is not None:
-                self._keep_record(sample)
-                fresh.append(sample)
-            self.tokens_cut -= used
-        return fresh
-
-    def _keep_record(self, sample: Sample) -> None:
-        if sample is self._last and self._last_reason is not None:
+    def add(self, rows: Fitted) -> Samples:
+        """Counts rows and dropped records, and returns the samples that are kept from now on."""
+        usable, pieces = rows.usable, rows.pieces
+        in_table = np.repeat(usable, rows.piece_counts)
+        records = np.cumsum(~rows.continued)  # 0 is the last record of the rows before.
+        fresh = np.flatnonzero(in_table)
+        fresh = fresh[np.diff(records[fresh], prepend=-1 if self._last_reason else 0) > 0]
+        if len(fresh) and not records[fresh[0]] and self._last_reason:
             self.dropped -= Counter([self._last_reason])
-        self._last, self._last_reason = sample, None
-        self.kept += 1
-        self.tokens_cut += sample.length
-        self._longest = max(self._longest, sample.length)
-        self._count_origin(sample.origin)
+            self._last_reason = None
+        drops = self._count_dropped(rows)
+        if len(records) and records[-1]:
+            self._last_reason = None
+        if not usable.all():
+            left_out = np.flatnonzero(~rows.continued & ~np.isin(records, records[fresh]))
+            own_rows = np.repeat(np.arange(len(rows)), rows.piece_counts)[left_out].tolist()
+            reasons = [str(rows.reasons[row]) for row in own_rows]
+            drops += _by_reason(reasons, np.array(own_rows) + 0.5)
+            self._see_lengths(pieces.facts["length"][left_out])
+            if len(left_out) and records[left_out[-1]] == records[-1]:
+                self._last_reason = reasons[-1]
+        # In the order in which they were met, which is that of the report where counts are equal.
+        for _, reason, count in sorted(drops, key=lambda drop: drop[0]):
+            self.dropped[reason] += count
+        kept = pieces.take(fresh)
+        if usable.any():
+            self._count_rows(rows.ids.lengths[usable], rows.segments, usable)
+            self._count_kept(kept)
+            self.tokens_cut -= int(rows.used[in_table].sum())
+        return kept
 
-    def _count_origin(self, origin: Origin) -> None:
+    def _count_dropped(self, rows: Fitted) -> list[_Drops]:
+        if not len(rows.dropped):
+            return []
+        each: list[Dropped] = rows.dropped.about.tolist()
+        for dropped in dict.fromkeys(each):
+            raise_if_fatal(dropped, self._recipe)
+            self._first_problem = self._first_problem or dropped.problem
+            for values, seen in zip(self._filters, dropped.seen, strict=False):
+                values.add(seen)
+        self._see_lengths(rows.dropped.facts["encoded"])
+        return _by_reason([dropped.reason for dropped in each], rows.rows_before)
+
+    def _count_rows(self, lengths: Counts, segments: Lists, usable: Flags) -> None:
+        self.rows += len(lengths)
+        self.tokens += int(lengths.sum())
+        self.lengths.update(lengths.tolist())
+        own = segments.values[np.repeat(usable, segments.lengths)]
+        self.longest_segment = max(self.longest_segment, int(own.max()))
+
+    def _count_kept(self, kept: Samples) -> None:
+        self.kept += len(kept)
+        self.tokens_cut += int(kept.facts["length"].sum())
+        self._see_lengths(kept.facts["length"])
+        for traits, count in Counter(kept.about.tolist()).items():
+            self._count_origin(traits.origin, count)
+
+    def _count_origin(self, origin: Origin, count: int) -> None:
         self.engines.add(origin.engine)
-        self._forms[origin.form] += 1
-        self.omitted.update(origin.omitted)
-        self.unanswered += origin.unanswered
+        self._forms[origin.form] += count
+        self.unanswered += origin.unanswered * count
         self.has_media |= bool(origin.kinds)
         if len(self._columns_left_out) < _MOST_COLUMNS:
             self._columns_left_out |= dict.fromkeys(origin.columns_left_out[:_MOST_COLUMNS])
-        _count_names(self.unread, origin.unread)
-        _count_names(self.fuller_texts, [origin.fuller_text] if origin.fuller_text else [])
+        _count_names(self.omitted, origin.omitted, count)
+        _count_names(self.unread, origin.unread, count)
+        _count_names(self.fuller_texts, [origin.fuller_text] if origin.fuller_text else [], count)
 
-    def _drop_row(self, row: Fitted, reason: str) -> None:
-        for sample, _ in row.pieces:
-            if sample is not self._last:
-                self._drop(Dropped(reason, length=sample.length))
-                self._last, self._last_reason = sample, reason
-
-    def _drop(self, dropped: Dropped) -> None:
-        raise_if_fatal(dropped, self._recipe)
-        self.dropped[dropped.reason] += 1
-        self._first_problem = self._first_problem or dropped.problem
-        self._longest = max(self._longest, dropped.length)
-        for values, seen in zip(self._filters, dropped.seen, strict=False):
-            values.add(seen)
+    def _see_lengths(self, lengths: Counts) -> None:
+        self._longest = int(lengths.max(initial=self._longest))
 
     def no_match(self) -> str | None:
         """If the filters left out every record that could be read, what they saw."""
@@ -165,11 +180,15 @@ def raise_if_fatal(dropped: Dropped, recipe: Recipe) -> None:
         raise InvalidRequest(f"{dropped.problem} Pass on_bad_row='skip' to leave such rows out.")
 
 
-def _count_names(counts: Counter[str], names: Iterable[str]) -> None:
+def _by_reason(reasons: list[str], times: Values) -> list[_Drops]:
+    return [(times[reasons.index(one)], one, count) for one, count in Counter(reasons).items()]
+
+
+def _count_names(counts: Counter[str], names: Iterable[str], count: int) -> None:
     """Counts names that come from the data, of which only so many are remembered."""
     for name in names:
         if name in counts or len(counts) < _MOST_COLUMNS:
-            counts[name] += 1
+            counts[name] += count
 
 
 def totals(tallies: list[Tally], seq_len: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from calibfeed.contract.errors import CalibfeedError
 from calibfeed.contract.recipe import Recipe, Source
 from calibfeed_server.pipeline.items import BadRecord, Dropped, bad_row
 from calibfeed_server.pipeline.records.forms.base import Survey
+from calibfeed_server.pipeline.samples import Fitted, Samples
 from calibfeed_server.pipeline.tokenizer.encoder import TextEncoder
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.pipeline.tokenizer.templates import ChatTemplate
@@ -36,22 +37,15 @@ class Context:
     count: int | None  # Rows to give after those. None is all.
 
 
-class Stage(abc.ABC):
-    """Turns a stream of items into another, and passes each `Dropped` on in its place.
-
-    Unless it is a `MapStage`, it belongs to the fold: it sees all of a source's items in order, and
-    may remember or join them.
-    """
+class Stage:
+    """One step of a source's records. Its base class says where it runs, and on what."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
 
-    @abc.abstractmethod
-    def __call__(self, items: Iterator[Any]) -> Iterator[Any]: ...
 
-
-class MapStage(Stage):
-    """Gives one item for each of a chunk's, whatever came before it."""
+class MapStage(Stage, abc.ABC):
+    """A step of the map that gives one item for each of a chunk's, whatever came before it."""
 
     @abc.abstractmethod
     def apply(self, item: Any) -> Any:
@@ -68,6 +62,25 @@ class MapStage(Stage):
             yield result
 
 
+class ArrayStage(Stage, abc.ABC):
+    """A step of the map that works on all of a chunk's samples at once."""
+
+    @abc.abstractmethod
+    def apply(self, samples: Samples) -> Samples:
+        """What becomes of each record, whatever the others are. To leave some out, use `drop`."""
+
+
+class FoldStage(Stage):
+    """A step of the fold: it sees all of a source's records in order, and may remember them."""
+
+    def apply(self, samples: Samples) -> Samples:
+        """What becomes of the next records. The table may need only the first few of them."""
+        return samples
+
+    def remember(self, samples: Samples) -> None:
+        """Is given those of its results that were taken. `apply` will get the others again."""
+
+
 class RowRules:
     """How a `compat` may change the way from records to rows."""
 
@@ -76,3 +89,7 @@ class RowRules:
 
     def stages(self, usual: Sequence[type[Stage]], source: Source) -> Sequence[type[Stage]]:
         return usual
+
+    def judge(self, rows: Fitted) -> Fitted:
+        """May `reject` some of the rows."""
+        return rows

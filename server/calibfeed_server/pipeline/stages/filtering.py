@@ -1,43 +1,64 @@
 """The stages that drop a record for what it holds."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from calibfeed_server.pipeline.items import Dropped, Sample
-from calibfeed_server.pipeline.stages.base import MapStage, Stage
+from calibfeed_server.pipeline.items import Dropped, Ids
+from calibfeed_server.pipeline.records.hashing import sample_digests
+from calibfeed_server.pipeline.samples import Samples
+from calibfeed_server.pipeline.stages.base import ArrayStage, FoldStage
 
 
-class Exclude(MapStage):
+class Exclude(ArrayStage):
     """Drops the records of the tables in `exclude`, and those with the same content."""
 
-    def apply(self, sample: Sample) -> Sample | Dropped:
-        excluded = self.context.excluded
-        if excluded and excluded.holds(np.frombuffer(sample.origin.hashes, "<u8")):
-            return Dropped("excluded")
-        return sample
+    def apply(self, samples: Samples) -> Samples:
+        if not (excluded := self.context.excluded):
+            return samples
+        held = samples.live & excluded.holds(samples.facts["hashes"])
+        # Their lengths say nothing of why a table has too few rows.
+        lengths = samples.facts["encoded"] * ~held
+        return samples.having(encoded=lengths).drop(held, Dropped("excluded"))
 
 
-class FilterRows(MapStage):
+class FilterRows(ArrayStage):
     """Applies `min_len` and `max_token_share`."""
 
-    def apply(self, sample: Sample) -> Sample | Dropped:
-        recipe, ids = self.context.recipe, sample.ids
-        if len(ids) < (recipe.min_len or 0):
-            return Dropped("too_short", length=sample.length)
-        share = recipe.max_token_share
-        if share and np.unique(ids, return_counts=True)[1].max() / len(ids) > share:
-            return Dropped("repetitive", length=sample.length)
-        return sample
+    def apply(self, samples: Samples) -> Samples:
+        recipe = self.context.recipe
+        if recipe.min_len:
+            samples = samples.drop(samples.sizes < recipe.min_len, Dropped("too_short"))
+        if recipe.max_token_share:
+            shares = np.array(list(map(_largest_share, samples.each())))
+            samples = samples.drop(shares > recipe.max_token_share, Dropped("repetitive"))
+        return samples
 
 
-class Dedupe(Stage):
+def _largest_share(ids: Ids) -> float:
+    return float(np.unique(ids, return_counts=True)[1].max() / len(ids)) if len(ids) else 0
+
+
+class Digest(ArrayStage):
+    """With `dedupe`, hashes each sample, so that the fold has only to compare."""
+
+    def apply(self, samples: Samples) -> Samples:
+        if not self.context.recipe.dedupe:
+            return samples
+        return samples.having(digest=sample_digests(samples))
+
+
+class Dedupe(FoldStage):
     """With `dedupe`, drops a sample that equals an earlier one of any source."""
 
-    def __call__(self, items: Iterator[Sample | Dropped]) -> Iterator[Sample | Dropped]:
-        for item in items:
-            if self.context.recipe.dedupe and isinstance(item, Sample):
-                if (digest := item.digest()) in self.context.seen:
-                    item = Dropped("duplicate", length=item.length)
-                self.context.seen.add(digest)
-            yield item
+    def apply(self, samples: Samples) -> Samples:
+        if not self.context.recipe.dedupe:
+            return samples
+        seen, live = self.context.seen, np.flatnonzero(samples.live)
+        digests = samples.facts["digest"][live].tolist()
+        firsts = dict(zip(reversed(digests), reversed(live.tolist()), strict=True))
+        known = np.ones(len(samples), bool)
+        known[[place for digest, place in firsts.items() if digest not in seen]] = False
+        return samples.drop(known, Dropped("duplicate"))
+
+    def remember(self, samples: Samples) -> None:
+        if self.context.recipe.dedupe:
+            self.context.seen.update(samples.facts["digest"][samples.live].tolist())

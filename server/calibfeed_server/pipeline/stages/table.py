@@ -1,23 +1,28 @@
-"""The way of a row: every stage, in order. Those of the map come first."""
+"""The way of a row: every stage, in order."""
 
 from calibfeed_server.pipeline.stages.base import Stage
 from calibfeed_server.pipeline.stages.encoding import Encode
 from calibfeed_server.pipeline.stages.expanding import ExpandMedia
-from calibfeed_server.pipeline.stages.filtering import Dedupe, Exclude, FilterRows
-from calibfeed_server.pipeline.stages.fitting import Cut
+from calibfeed_server.pipeline.stages.filtering import Dedupe, Digest, Exclude, FilterRows
+from calibfeed_server.pipeline.stages.fitting import Cut, EndInEos
 from calibfeed_server.pipeline.stages.packing import Pack
 from calibfeed_server.pipeline.stages.rendering import Render
 from calibfeed_server.pipeline.stages.selecting import FilterRecords
 from calibfeed_server.pipeline.stages.suggesting import Suggest
 
 STAGES: tuple[type[Stage], ...] = (
+    # In the map, one item at a time:
     FilterRecords,
     Render,  # A Record becomes a Document,
     Encode,  # which becomes a Sample.
     ExpandMedia,
+    # In the map, on the arrays of a whole chunk:
     Exclude,
     Cut,
     FilterRows,
+    Digest,
+    EndInEos,
+    # In the fold:
     Suggest,
     Dedupe,
     Pack,  # Samples become Fitted rows.

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from calibfeed_server.sources.records import NumberLists, Positions
+from calibfeed_server.sources.records import Positions
+from calibfeed_server.store.row_blocks import Lists
 
 # `take` imports pyarrow.compute, which costs a small build more than joining so many slices does.
 _FEW_SLICES = 64
@@ -55,7 +56,7 @@ def _bytes_before(array: Any, edges: Positions) -> Positions:
     return _bytes_before(array.values, inner) if _is_list(kind) else inner
 
 
-def number_lists(batch: Any) -> dict[str, NumberLists] | None:
+def number_lists(batch: Any) -> dict[str, Lists] | None:
     """The batch's columns, if all are lists of whole numbers without a null."""
     columns = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
@@ -68,7 +69,7 @@ def number_lists(batch: Any) -> dict[str, NumberLists] | None:
         edges = np.arange(len(column) + 1) + column.offset
         offsets = edges * column.type.list_size if is_fixed else _offsets(column)
         numbers = _numbers(values, np.dtype(str(values.type)), len(values))
-        columns[name] = NumberLists(numbers[offsets[0] : offsets[-1]], np.diff(offsets))
+        columns[name] = Lists(numbers[offsets[0] : offsets[-1]], np.diff(offsets).astype(np.int64))
     return columns
 
 

@@ -4,13 +4,15 @@ import copy
 import pickle
 import random
 
+import numpy as np
 import pytest
 
 from calibfeed.contract.recipe import COMPATS
 from calibfeed_server.compat.table import RULES
 from calibfeed_server.pipeline.items import Dropped
-from calibfeed_server.pipeline.mapping import through
-from calibfeed_server.pipeline.stages.base import MapStage
+from calibfeed_server.pipeline.samples import Samples
+from calibfeed_server.pipeline.stages.base import ArrayStage, FoldStage, MapStage
+from calibfeed_server.pipeline.stages.packing import Pack
 from calibfeed_server.pipeline.stages.table import STAGES
 from harness.tables import WORD_TEMPLATE, mapper_of, recipe_and_inputs, turns, word_tokenizer, words
 
@@ -39,14 +41,32 @@ def stages_and_records(source, options):
     return [kind(context) for kind in kinds], list(inputs[0].stream.records)
 
 
+def gathered(items):
+    return Samples.of(items, masked=False, apart=False)
+
+
+def plain(items):
+    """What became of each record. It goes through a pickle, as it may to leave a worker."""
+    if not isinstance(items := pickle.loads(pickle.dumps(items)), Samples):
+        return list(map(repr, items))
+    facts = items.having(start=0, size=items.sizes).facts
+    return [
+        (repr(own), about.reason if isinstance(about, Dropped) else about.restarts, ids.tolist())
+        for own, about, ids in zip(facts, items.about, items.each(), strict=True)
+    ]
+
+
 @pytest.fixture(params=RECIPES, ids=str)
 def steps(request):
-    """Each stage, made afresh, with the items that come to it."""
+    """Each stage, made afresh, with what comes to it: a list of items, or their `Samples`."""
     stages, items = stages_and_records(*request.param)
     found = []
     for stage, fresh in zip(stages, stages_and_records(*request.param)[0], strict=True):
+        if isinstance(items, list) and not isinstance(stage, MapStage):
+            items = gathered(items)
         found.append((fresh, copy.deepcopy(items)))
-        items = list(through([stage], items))
+        if not isinstance(stage, Pack):
+            items = list(stage(iter(items))) if isinstance(items, list) else stage.apply(items)
     return found
 
 
@@ -54,27 +74,44 @@ def test_every_compat_has_rules():
     assert set(RULES) == {None, *COMPATS}
 
 
-def test_the_map_comes_before_the_fold(steps):
-    mapped = [isinstance(stage, MapStage) for stage, _ in steps]
-    assert mapped == sorted(mapped, reverse=True)
+def test_the_kinds_of_stages_come_in_their_order_and_one_packs(steps):
+    kinds = [MapStage, ArrayStage, FoldStage, Pack]
+    found = [next(n for n, kind in enumerate(kinds) if isinstance(s, kind)) for s, _ in steps]
+    assert found == sorted(found) and found.count(3) == 1
 
 
 def test_a_stage_passes_on_what_was_dropped_before_it_and_in_order(steps):
     for stage, items in steps:
-        marks = [Dropped("mark", length=number) for number in range(len(items))]
-        mixed = [each for pair in zip(marks, items, strict=True) for each in pair]
-        passed = [each for each in stage(iter(mixed)) if getattr(each, "reason", "") == "mark"]
-        assert passed == marks, stage
-
-
-def test_a_map_stage_gives_each_item_the_same_in_any_chunk_and_order(steps):
-    """Results are compared as pickles, which is also how they could leave a worker."""
-
-    def plain(item):
-        return repr(pickle.loads(pickle.dumps(item)))
-
-    for stage, items in steps:
+        marks = [Dropped("mark") for _ in range(len(items))]
         if isinstance(stage, MapStage):
-            together = list(map(plain, stage(iter(copy.deepcopy(items)))))
-            alone = [plain(result) for item in reversed(items) for result in stage(iter([item]))]
-            assert len(together) == len(items) and together == alone[::-1], stage
+            passed = stage(iter([each for pair in zip(marks, items, strict=True) for each in pair]))
+        else:
+            order = np.arange(2 * len(marks)).reshape(2, -1).T.ravel()
+            mixed = Samples.joined([gathered(marks), items]).take(order)
+            if isinstance(stage, Pack):
+                passed = stage.packer().take(mixed, 1000)[0].dropped.about
+            else:
+                passed = stage.apply(mixed).about
+        assert [each for each in passed if getattr(each, "reason", "") == "mark"] == marks, stage
+
+
+def test_a_stage_of_the_map_gives_each_record_the_same_in_any_chunk_and_order(steps):
+    for stage, items in steps:
+        backwards = range(len(items))[::-1]
+        if isinstance(stage, MapStage):
+            together = plain(list(stage(iter(copy.deepcopy(items)))))
+            alone = [plain(list(stage(iter([items[at]])))) for at in backwards]
+        elif isinstance(stage, ArrayStage):
+            together = plain(stage.apply(items))
+            alone = [plain(stage.apply(items.take([at]))) for at in backwards]
+        else:
+            continue
+        assert len(together) == len(items) and [[each] for each in together] == alone[::-1], stage
+
+
+def test_a_stage_of_the_fold_remembers_only_what_was_taken(steps):
+    for stage, items in steps:
+        if isinstance(stage, FoldStage):
+            whole = plain(stage.apply(items))
+            stage.remember(stage.apply(items).take(slice(20)))
+            assert plain(stage.apply(items.take(slice(20, None)))) == whole[20:], stage

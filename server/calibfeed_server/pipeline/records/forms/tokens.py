@@ -11,7 +11,8 @@ from calibfeed_server.pipeline.records.columns import Columns, parsed
 from calibfeed_server.pipeline.records.forms.base import Found, Survey
 from calibfeed_server.sources.vocabulary import TOKENS
 
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
+MASKS = ("loss_mask", "assistant_masks")
 
 
 def read(columns: Columns, survey: Survey) -> Found | None:
@@ -35,11 +36,11 @@ def read(columns: Columns, survey: Survey) -> Found | None:
 
 
 def _loss_mask(columns: Columns, length: int) -> Mask:
-    for name in ("loss_mask", "assistant_masks"):
+    for name in MASKS:
         if (mask := _flags(columns, name, length)) is not None:
             return mask
     if (labels := _column(columns, "labels", length)) is not None:
-        return np.array(labels != _IGNORED_LABEL, np.uint8)
+        return np.array(labels != IGNORED_LABEL, np.uint8)
     raise BadRecord("loss_mask='assistant' needs a 'loss_mask' or 'labels' column with 'input_ids'")
 
 
