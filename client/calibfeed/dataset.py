@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from calibfeed.contract import recipe as contract
 from calibfeed.contract.errors import InvalidRequest, NotFound
 from calibfeed.contract.keywords import refuse_unknown
+from calibfeed.contract.table_addresses import table_in
 from calibfeed.inspect.report import Report
 from calibfeed.loading.feed import restoring
 from calibfeed.prepare.conversation import prepare
@@ -59,16 +60,19 @@ class Rebuild:
 
 
 def _at_commits(recipe: contract.Recipe, resolved: dict[str, Any]) -> contract.Recipe:
-    """The recipe with the revisions that it resolved to, as a branch may move while a job runs."""
+    """The recipe with the revisions that it resolved to, as a branch or a name may move."""
     sources = []
     for source, known in zip(recipe.all_sources, contract.described_sources(resolved), strict=True):
         if isinstance(source.path, str) and "revision" in known:
             path = source.path.partition("@")[0] if known["path"][:5] == "hf://" else source.path
+            path = known["path"] if table_in(path) else path
             source = dataclasses.replace(source, path=path, revision=known["revision"])
         sources.append(source)
     tokenizer, known = recipe.tokenizer, resolved["tokenizer"]
     if isinstance(tokenizer, str) and "revision" in known:
         tokenizer = f"{known['path']}@{known['revision']}"
+    elif table_in(tokenizer):
+        tokenizer = known["path"]
     return recipe.with_all_sources(
         sources, tokenizer=tokenizer, exclude=resolved.get("exclude", ())
     )

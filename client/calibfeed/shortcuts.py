@@ -9,6 +9,7 @@ from calibfeed.calls import Calls
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.keywords import refuse_unknown
 from calibfeed.contract.options import option_names
+from calibfeed.contract.table_addresses import table_in
 from calibfeed.dataset import Dataset, loader_option_names, loader_options, require_torch
 from calibfeed.recipe import Recipe, Source
 from calibfeed.transport.connection import Connection
@@ -59,7 +60,8 @@ def _split(source: Any, options: dict[str, Any]) -> tuple[Recipe, dict[str, Any]
                 f"The Recipe already settles {', '.join(for_recipe)}. Set it there."
             )
         return source, for_loader
-    if "tokenizer" not in for_recipe:
+    given = source if isinstance(source, (list, tuple)) else [source]
+    if "tokenizer" not in for_recipe and not all(table_in(getattr(s, "path", s)) for s in given):
         raise InvalidRequest(
             "Pass tokenizer=: a Hub id, a folder or a loaded tokenizer. For a recipe file, pass "
             "Recipe.load(path) as the source."

@@ -11,6 +11,7 @@ from calibfeed.cli.recipe_options import ALL_ROWS, SOURCE_FLAGS, recipe_options
 from calibfeed.cli.shared_options import client_command, parse_tags
 from calibfeed.client import Client
 from calibfeed.contract.plurals import counted
+from calibfeed.contract.table_addresses import table_in
 from calibfeed.inspect.report import Report
 from calibfeed.recipe import Recipe, RecordedRecipe, Source
 from calibfeed.recipe_files.auto_round_strings import has_auto_round_syntax
@@ -19,7 +20,9 @@ from calibfeed.recipe_files.storage import is_recipe_file
 
 @client_command
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.option("--tokenizer", metavar="NAME", help="A Hub id or a local folder.")
+@click.option(
+    "--tokenizer", metavar="NAME", help="A Hub id or a local folder. Tables as sources need none."
+)
 @click.option("--name", metavar="NAME", help="Give the table this name, such as support/v3.")
 @click.option("--move", is_flag=True, help="Take the name from the table that has it.")
 @click.option(
@@ -43,8 +46,9 @@ def prepare(
 ) -> None:
     """Build a table, unless it is cached, and print its id.
 
-    SOURCE is a file, folder, glob, preset, Hub id or URL; several are mixed evenly. It may also be
-    a recipe file (YAML or JSON), whose options the flags override, or an auto-round string.
+    SOURCE is a file, folder, glob, preset, Hub id, URL or table://NAME; several are mixed evenly.
+    It may also be a recipe file (YAML or JSON), whose options the flags override, or an auto-round
+    string.
 
     \b
     Examples:
@@ -77,7 +81,7 @@ def _recipe(sources: tuple[str, ...], options: dict[str, Any]) -> Recipe:
             raise click.UsageError("A recipe file names its own sources. Pass it alone.")
         recipe = Recipe.load(sources[0])
         return replace(_unrecorded(recipe), **options) if options else recipe
-    if "tokenizer" not in options:
+    if "tokenizer" not in options and ("compat" in options or not all(map(table_in, sources))):
         raise click.UsageError("Pass --tokenizer: a Hub id or a local folder.")
     spelled = [one for one in sources if has_auto_round_syntax(one) and not os.path.lexists(one)]
     if options.get("compat") != "auto-round" and not spelled:

@@ -27,6 +27,7 @@ from calibfeed.contract.options import (
     strings,
     whole,
 )
+from calibfeed.contract.table_addresses import table_in
 
 R = TypeVar("R", bound="Recipe")
 
@@ -179,7 +180,7 @@ class Recipe:
 
     source: Any
     _: KW_ONLY
-    tokenizer: Any
+    tokenizer: Any = None  # None only with tables as sources: the first has a copy of its own.
     num_samples: int | None = option(512, whole(1), "Rows, over all ranks.", nullable=True)
     seq_len: int = option(2048, whole(1), "The longest row, in tokens.")
     fit: str = option("truncate", one_of(*FITS), f"How records become rows: {', '.join(FITS)}.")
@@ -202,6 +203,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.tokenizer is None and all(table_in(source.path) for source in self.all_sources):
+            object.__setattr__(self, "tokenizer", next((s.path for s in self.sources), None))
         named = isinstance(self.tokenizer, (str, os.PathLike, Files)) and self.tokenizer != ""
         if not named and not hasattr(self.tokenizer, "save_pretrained"):
             raise InvalidRequest(

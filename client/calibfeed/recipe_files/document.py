@@ -7,6 +7,7 @@ from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.keywords import refuse_unknown
 from calibfeed.contract.options import changed_options, option_names, string, whole
 from calibfeed.contract.recipe import Files, Recipe, Source
+from calibfeed.contract.table_addresses import table_in
 from calibfeed.prepare.paths import Beside, local_path
 from calibfeed.recipe_files.record import FORMAT_VERSION, Record, stated_options
 
@@ -24,8 +25,9 @@ def from_document(document: Any, folder: str) -> tuple[dict[str, Any], Record | 
             f"{FORMAT_VERSION}. Upgrade calibfeed."
         )
     refuse_unknown(document, KEYS, "A recipe")
-    if ("source" in document) == ("sources" in document) or "tokenizer" not in document:
-        raise InvalidRequest("A recipe needs a tokenizer, and either source or sources.")
+    incomplete = InvalidRequest("A recipe needs a tokenizer, and either source or sources.")
+    if ("source" in document) == ("sources" in document):
+        raise incomplete
     given = document.get("sources", document.get("source"))
     sources = [_source(one, folder) for one in (given if isinstance(given, list) else [given])]
     options = {name: document[name] for name in option_names(Recipe) if name in document}
@@ -33,7 +35,10 @@ def from_document(document: Any, folder: str) -> tuple[dict[str, Any], Record | 
         options["num_samples"] = None
     if options.get("like") is not None:
         options["like"] = _source(options["like"], folder)
-    options["tokenizer"] = _beside(folder, "tokenizer", document["tokenizer"])
+    if "tokenizer" in document:
+        options["tokenizer"] = _beside(folder, "tokenizer", document["tokenizer"])
+    elif not all(table_in(source.path) for source in sources):
+        raise incomplete
     recorded = document.get("recorded")
     record = None if recorded is None else Record(recorded)
     return {"source": sources, **options}, record

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 from calibfeed.contract.errors import NotFound
+from calibfeed.contract.recipe import Recipe
 from calibfeed.contract.wire.recipes import decode_recipe
 from calibfeed.v1 import dataset_pb2 as pb
 from calibfeed_server.builds import version_1
@@ -49,9 +50,20 @@ class DatasetRpcs:
         self, request: pb.PrepareRequest, context: Any
     ) -> AsyncIterator[pb.PrepareResponse]:
         on_other_ranks = self._preparer.launches.arrive(request.launch)
-        recipe = await with_table_ids(decode_recipe(request.recipe), self._cache)
-        key = request.recipe.SerializeToString() + repr(recipe.exclude).encode()
-        resolved = await self._preparer.resolve(recipe, key)
+        async with (
+            with_table_ids(decode_recipe(request.recipe), self._cache) as fixed,
+            contextlib.aclosing(self._prepare(request, fixed.recipe, fixed.ids, context)) as events,
+        ):
+            async for event in events:
+                if event.HasField("prepared"):
+                    others = await on_other_ranks(event.prepared.dataset.id)
+                    event.prepared.notes.extend([*fixed.notes, *others])
+                yield event
+
+    async def _prepare(
+        self, request: pb.PrepareRequest, recipe: Recipe, ids: bytes, context: Any
+    ) -> AsyncGenerator[pb.PrepareResponse, None]:
+        resolved = await self._preparer.resolve(recipe, request.recipe.SerializeToString() + ids)
         if request.pipeline_version == 1 or not request.HasField("pipeline_version"):
             resolved = dataclasses.replace(resolved, prefers_version_1=True)
         resolved = await self._preparer.with_offline_copies(resolved)
@@ -60,7 +72,6 @@ class DatasetRpcs:
                 if isinstance(update, Ready):
                     catalog = await self._cache.names.read_or_recall()
                     prepared = await asyncio.to_thread(_prepared, update, resolved, catalog)
-                    prepared.notes.extend(await on_other_ranks(update.entry.id))
                     yield pb.PrepareResponse(prepared=prepared)
                 elif isinstance(update, Missing):
                     yield pb.PrepareResponse(missing=pb.MissingFiles(digests=update.digests))

@@ -1,6 +1,14 @@
 """The source kinds, by the scheme of their addresses. The caller's own files have none."""
 
-from calibfeed_server.sources.kinds import callers_files, data_root, downloads, hub, modelscope, s3
+from calibfeed_server.sources.kinds import (
+    callers_files,
+    data_root,
+    downloads,
+    hub,
+    modelscope,
+    prepared_tables,
+    s3,
+)
 from calibfeed_server.sources.kinds.base import Resolver
 
 KINDS: dict[str | None, Resolver] = {
@@ -11,4 +19,5 @@ KINDS: dict[str | None, Resolver] = {
     "ms": modelscope.resolve,
     "s3": s3.resolve,
     "data": data_root.resolve,
+    "table": prepared_tables.resolve,
 }

@@ -91,8 +91,12 @@ CASES = {
 }
 
 
+# A table holds tokens and no file of records. tests/client/test_table_sources.py is its test.
+OF_FILES = [kind for kind in KINDS if kind != "table"]
+
+
 @pytest.fixture(
-    params=[pytest.param(kind, marks=[pytest.mark.slow] * (kind == "s3")) for kind in KINDS]
+    params=[pytest.param(kind, marks=[pytest.mark.slow] * (kind == "s3")) for kind in OF_FILES]
 )
 def case(request, tmp_path):
     assert request.param in CASES, f"The source kind {request.param} needs a case in this file."
