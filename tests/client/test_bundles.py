@@ -1,6 +1,7 @@
 """A table as one file: exported from one server, and imported into another."""
 
 import asyncio
+import dataclasses
 import gzip
 import io
 import json
@@ -125,6 +126,16 @@ def test_only_rm_removes_an_import_and_no_error_then_advises_a_prepare(exported,
         with pytest.raises(NotFound, match="was imported") as error:
             call()
         assert "repare" not in str(error.value)
+
+
+def test_an_import_is_cut_again_with_no_tokenizer_and_can_be_excluded(exported, client):
+    _, recipe, path = exported
+    copy = client.import_table(path)
+    cut = calibfeed.Recipe("table://travels/v1", num_samples=None, shuffle=False, seq_len=2)
+    assert served_rows(client.prepare(cut)) == [row[:2] for row in ROWS]
+    more = Source(rows=map(as_text, [*ROWS, [5, 6]]))
+    rest = client.prepare(dataclasses.replace(recipe, source=more, exclude=[copy]))
+    assert served_rows(rest) == [[5, 6]]
 
 
 def test_a_damaged_import_is_mended_by_another(exported, client, far):
@@ -295,7 +306,6 @@ def test_neither_end_holds_a_large_table_in_memory(exported, client, far, tmp_pa
         while not wait([transfers], timeout=0.01).done:
             peak = np.maximum(peak, private())
         transfers.result()
-    print((peak - before) / MIB)
     assert (peak - before < 90 * MIB).all()
     assert (
         members(tmp_path / "again.calibfeed")["table.arrow"]

@@ -42,3 +42,22 @@ def test_a_permanent_table_gets_back_the_pin_that_an_earlier_version_took(caches
     store[1].delete(f"tables/{A}/pinned")
     assert run(caches[1].gc(0)).dataset_ids == []
     assert store[1].head(f"tables/{A}/pinned")["size"] == 0
+
+
+def test_a_replica_drops_its_copy_of_rows_that_rm_and_an_import_replaced(caches):
+    one, other = caches
+    run(publish_as(other, A, "imported"))
+    run(one.remove(A))
+    new = run(publish_as(one, A, "imported", ids=[4]))
+    run(other.tidy())
+    assert run(other.find(A)).manifest["files"] == new.manifest["files"]
+
+
+def test_a_permanent_table_that_is_damaged_in_the_store_waits_for_repair(caches, store):
+    one, other = caches
+    digest = run(publish_as(one, A, "imported")).manifest["files"]["table.arrow"]["digest"]
+    store[1].put(f"tables/{A}/{digest}", b"damage")
+    assert run(other.find(A)) is None
+    assert run(other.describe(A)).permanent
+    run(publish_as(other, A, "imported"))
+    assert len(store[1].get(f"tables/{A}/{digest}").bytes()) > len(b"damage")

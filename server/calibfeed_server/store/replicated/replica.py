@@ -17,7 +17,7 @@ from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.eviction import Collected
 from calibfeed_server.store.local.readers import Opened
 from calibfeed_server.store.local.tables import Entry, Size, not_found
-from calibfeed_server.store.manifest import Manifest
+from calibfeed_server.store.manifest import Manifest, table_digest
 from calibfeed_server.store.names import Names
 from calibfeed_server.store.replicated.catalog_object import StoredCatalog
 from calibfeed_server.store.replicated.object_store import Listed, ObjectStore
@@ -199,8 +199,16 @@ class ReplicaCache(Cache):
                     self._follow(entry, listed)
         return listing
 
+    def _was_replaced(self, entry: Entry, listed: Listed) -> bool:
+        """Whether `rm` and an import have given the id other rows since this copy was made."""
+        digest = table_digest(entry.manifest)
+        if not listed.permanent or digest in listed.objects:
+            return False
+        stored = self._store.entry(listed)
+        return stored is not None and table_digest(stored.manifest) != digest
+
     def _follow(self, entry: Entry, listed: Listed) -> None:
-        if listed.removed_at is not None:
+        if listed.removed_at is not None or self._was_replaced(entry, listed):
             self.tables.remove(entry.id)
         elif listed.exists:
             if listed.permanent and not entry.permanent:
