@@ -216,6 +216,8 @@ BAD = {
     "no files": (lambda f: with_signed(f, "manifest.json", files=None), "not the manifest"),
     "row count": (lambda f: with_signed(f, "manifest.json", num_rows=6), "number of rows"),
     "not Arrow": (lambda f: packed(with_files(f, {"table.arrow": b"x" * 99})), "not an Arrow"),
+    "hashes": (lambda f: packed(with_files(f, {"record_hashes.bin": b"x"})), "whole records"),
+    "tokenizer": (lambda f: packed(with_files(f, {"tokenizer.json.zst": b"x"})), "compressed tok"),
     "other columns": (lambda f: with_rows(f, lambda t: t.drop(["segments"])), "not an Arrow"),
     "compressed": (lambda f: with_rows(f, lambda t: t, compression="zstd"), "not an Arrow"),
     "null row": (lambda f: with_column(f, "input_ids", [None, *ROWS[1:]]), "not an Arrow"),

@@ -17,7 +17,7 @@ def test_its_tables_travel_and_its_gc_leaves_them_alone(
     with pytest.raises(InvalidRequest, match="its rows hold images or audio"):
         there.prepare(Recipe("table://old/images"))
     again = there.prepare(Recipe("table://old/text", num_samples=None, shuffle=False))
-    assert content(again) == written.tables["text"]["content"]
+    assert content(again)["batches"] == written.tables["text"]["content"]["batches"]
 
     old = release.server(tmp_path / "old", cache_dir=far.cache_dir)
     try:

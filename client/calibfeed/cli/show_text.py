@@ -50,7 +50,8 @@ def print_overview(dataset: Dataset) -> None:
         echo(f"Tags: {tags_text(dataset.tags)}")
     for line in overview.origin_notes(dataset.manifest):
         echo(line)
-    echo(_one_line(f"Tokenizer: {recipe['tokenizer']['path']}"))
+    tokenizer = filter(None, map(recipe["tokenizer"].get, ("path", "revision")))
+    echo(_one_line(f"Tokenizer: {'@'.join(tokenizer)}"))
     echo(_one_line(f"Recipe: {overview.recipe_options(recipe)}"))
     echo(counts(report))
     for line in likeness(report):

@@ -19,7 +19,7 @@ from calibfeed_server.runtime import logs, metrics
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store import manifest as manifests
 from calibfeed_server.store import origins
-from calibfeed_server.store.bundles.checks import check_table
+from calibfeed_server.store.bundles.checks import check_companions, check_table
 from calibfeed_server.store.bundles.reading import BundleReader
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.tables import Entry
@@ -53,6 +53,7 @@ class ImportRpcs:
             async with closed_in_thread(self._cache.scratch.folder()) as scratch:
                 (folder := scratch / "table").mkdir()
                 await reader.unpack(manifest, folder)
+                await asyncio.to_thread(check_companions, folder)
                 longest = await asyncio.to_thread(check_table, folder, manifest)
                 self._settings.enforce("max_seq_len", longest, f"A row of {longest:,} tokens")
                 # Once it is published, it gets its names even if the caller has left.

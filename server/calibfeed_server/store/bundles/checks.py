@@ -9,12 +9,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import zstandard
 
 from calibfeed.contract.errors import InvalidRequest
-from calibfeed_server.store.manifest import MANIFEST_FILE, Manifest
+from calibfeed_server.store.manifest import MANIFEST_FILE, TOKENIZER_FILE, Manifest
+from calibfeed_server.store.record_hashes import HASH_BYTES, HASHES_FILE
 from calibfeed_server.store.table import TABLE_FILE, Table
 
 _MOST_FILES = 64
+_HASHES_HEADER_BYTES = 16
+_MOST_TOKENIZER_BYTES = 512 * 1024**2
+_FRAME_HEADER_BYTES = 18  # The longest of zstd.
 # With a dot in it, no name is that of a mark such as `pinned`.
 _FILE_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}(\.[a-z0-9]{1,16}){1,3}")
 
@@ -25,7 +30,12 @@ _SHAPE = {
     "num_rows": int,
     "files": {TABLE_FILE: dict},
     "identity": {"pipeline": int, "tokenizer": str},
-    "model": {"vocab_size": int},
+    "model": {
+        "vocab_size": int,
+        "pad_token_id": int,
+        "padding_side": str,
+        "model_input_names": [str],
+    },
     "recipe": {
         "sources": [{"path": str}],
         "tokenizer": {"path": str},
@@ -79,6 +89,21 @@ def _check_shape(value: Any, shape: Any, place: str) -> None:
     elif isinstance(shape, list):
         for item in value:
             _check_shape(item, shape[0], place)
+
+
+def check_companions(folder: Path) -> None:
+    """Checks that the files beside the rows can be loaded, and in bounded memory."""
+    hashes = folder / HASHES_FILE
+    if hashes.exists() and hashes.stat().st_size % (3 * HASH_BYTES) != _HASHES_HEADER_BYTES:
+        raise damaged(f"{HASHES_FILE} does not hold whole records")
+    if (tokenizer := folder / TOKENIZER_FILE).exists():
+        try:
+            with tokenizer.open("rb") as file:
+                size = zstandard.frame_content_size(file.read(_FRAME_HEADER_BYTES))
+        except zstandard.ZstdError:
+            size = -1
+        if not 0 < size <= _MOST_TOKENIZER_BYTES:
+            raise damaged(f"{TOKENIZER_FILE} is not a compressed tokenizer")
 
 
 def check_table(folder: Path, manifest: Manifest) -> int:

@@ -184,10 +184,11 @@ class Tables:
     def remove(self, id: str) -> None:
         # No new folder is made for this, so that it works on a full disk.
         grave = self._scratch.root / uuid.uuid4().hex
+        folder = self.folder(id)
+        if not folder.exists() and self.is_damaged_and_permanent(id):
+            folder = self.damaged / id
         try:
-            (self.damaged / id if self.is_damaged_and_permanent(id) else self.folder(id)).rename(
-                grave
-            )
+            folder.rename(grave)
         except FileNotFoundError:
             raise not_found(id) from None
         shutil.rmtree(grave, ignore_errors=True)
