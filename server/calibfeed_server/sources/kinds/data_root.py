@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from calibfeed.contract import globs
 from calibfeed.contract.errors import InvalidRequest, NotFound, Unauthorized
@@ -19,6 +22,10 @@ from calibfeed_server.sources.shard import Shard
 from calibfeed_server.store.digests import file_digest, signature
 
 _SETTLED_SECONDS = 2.0
+
+# Digests by path and signature. Reading the memo's note on each file of a folder takes long.
+_recent: LRUCache[tuple[str, str], str] = LRUCache(100_000)
+_recent_lock = threading.Lock()
 
 
 class ServerFile(NamedTuple):
@@ -67,13 +74,21 @@ def files(address: str, access: Access) -> list[tuple[str, Path, str]]:
 def hashed(path: Path, access: Access) -> ServerFile:
     """The file with its digest, which is remembered for as long as the file is untouched."""
     try:
-        key = ["file", str(path), *signature(path)]
+        state = str(path), signature(path)
+        with _recent_lock:
+            if digest := _recent.get(state):
+                return ServerFile(path, digest)
+        key = ["file", state[0], *state[1]]
         if remembered := access.memo.get(key):
-            return ServerFile(path, remembered.value)
-        digest = file_digest(path)
-        # A second write within one tick of the file system's clock would keep the signature.
-        if time.time() - path.stat().st_ctime > _SETTLED_SECONDS:
+            digest = str(remembered.value)
+        else:
+            digest = file_digest(path)
+            # A second write within one tick of the file system's clock would keep the signature.
+            if time.time() - path.stat().st_ctime <= _SETTLED_SECONDS:
+                return ServerFile(path, digest)
             access.memo.put(key, digest)
+        with _recent_lock:
+            _recent[state] = digest
     except OSError as error:
         raise InvalidRequest(f"{path.name} cannot be read: {error.strerror}.") from None
     return ServerFile(path, digest)
@@ -121,13 +136,18 @@ class _Search:
         depth = len(parts) + (parts[-1] == "**")
         leads_on = globs.matcher(["/".join(parts[:count]) for count in range(1, depth)])
 
-        def walk(folder: Path, above: tuple[Path, ...]) -> Iterator[tuple[str, Path]]:
-            if self.real(folder) not in above and folder.is_dir():
-                for child in folder.iterdir():
-                    name = child.relative_to(self.base).as_posix()
-                    if wanted(name) and (real := self.real(child)).is_file():
+        def walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[str, Path]]:
+            if (here := self.real(folder)) in above or not folder.is_dir():
+                return
+            for child in here.iterdir():
+                name = prefix + child.name
+                if wanted(name):
+                    # Below a folder without links, only a link needs the slow search for its end.
+                    real = self.real(child) if os.path.islink(child) else child
+                    if os.path.isfile(real):
                         yield name, real
-                    elif leads_on(name) and child.is_dir():
-                        yield from walk(child, (*above, self.real(folder)))
+                        continue
+                if leads_on(name) and child.is_dir():
+                    yield from walk(child, f"{name}/", (*above, here))
 
-        return dict(walk(self.base, ()))
+        return dict(walk(self.base, "", ()))
