@@ -315,7 +315,7 @@ def test_neither_end_holds_a_large_table_in_memory(exported, client, far, tmp_pa
     )
 
 
-def test_an_embedded_server_imports_and_exports_asynchronously(exported, tmp_path, monkeypatch):
+def test_an_embedded_server_imports_exports_names_and_reuses(exported, tmp_path, monkeypatch):
     monkeypatch.setenv("CALIBFEED_CACHE_DIR", str(tmp_path / "cache"))
 
     async def there_and_back():
@@ -323,6 +323,9 @@ def test_an_embedded_server_imports_and_exports_asynchronously(exported, tmp_pat
             await client.import_table(exported[2])
             table = await client.dataset("travels/v1")
             await table.export(tmp_path / "back", format="calibfeed")
+            again = calibfeed.Recipe("table://travels/v1", num_samples=None, shuffle=False)
+            await client.prepare(again, name="again")
+            table = await client.dataset("again")
             return [batch["input_ids"][0].tolist() async for batch in table.numpy()]
 
     assert asyncio.run(there_and_back()) == ROWS
