@@ -83,7 +83,7 @@ def build(values, tokenizer, *, source=None, **options):
 
 
 def build_mix(
-    parts, tokenizer, *, settings=None, progress=lambda kept, read: None, executor=None, **options
+    parts, tokenizer, *, settings=None, progress=lambda *counts: None, executor=None, **options
 ):
     recipe, inputs = recipe_and_inputs(parts, **options)
     tokenizer = loaded(tokenizer) if isinstance(tokenizer, str) else tokenizer

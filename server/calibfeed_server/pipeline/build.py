@@ -85,7 +85,7 @@ def build_rows(
     settings: Settings,
     output: Output,
     *,
-    progress: Progress = lambda kept, read: None,
+    progress: Progress = lambda kept, read, tokens: None,
     excluded: Sequence[Hashes] = (),
     executor: Executor | None = None,
     seen: set[bytes] | None = None,
@@ -129,7 +129,7 @@ def build_rows(
     report = fold.report(notes[: len(contexts)])
     if choice is not None:
         report |= {"like": choice.report, "findings": report["findings"] + choice.findings}
-    progress(num_rows, report["rows_read"])
+    progress(num_rows, report["rows_read"], report["tokens"])
     engines = sorted({engine for tally in fold.tallies for engine in tally.engines})
     return Built(num_rows, report, fold.model(), "+".join(engines))
 

@@ -21,8 +21,8 @@ from calibfeed_server.store.row_blocks import Lists, RowBlock
 
 _PROGRESS_SECONDS = 0.1
 
-# Is told the rows kept and the records read.
-Progress = Callable[[int, int], None]
+# Is told the rows kept, the records read and the tokens kept.
+Progress = Callable[[int, int, int], None]
 
 
 class Fold:
@@ -106,7 +106,8 @@ class Fold:
     def _tick(self) -> None:
         if (now := time.monotonic()) >= self._next_progress:
             self._next_progress = now + _PROGRESS_SECONDS
-            self._progress(sum(t.rows for t in self.tallies), sum(t.read for t in self.tallies))
+            counts = ((tally.rows, tally.read, tally.tokens) for tally in self.tallies)
+            self._progress(*map(sum, zip(*counts, strict=True)))
 
     def report(self, notes: Sequence[Notes]) -> dict[str, Any]:
         seq_len = self._recipe.seq_len

@@ -75,7 +75,7 @@ class Chunk:
     records: Batch
     error: CalibfeedError | None  # What ended the reading after these records.
     notes: Notes  # Those that the plan made while it cut this chunk.
-    total: int | None  # How many records the source has, if the plan has counted them.
+    total: int | None  # About how many records the source has, if there is any telling.
     has_media: bool = False
     # If it is self-contained: what each of its records' paths finds, by file and path.
     media: Mapping[tuple[int, str], MediaFile | None] | None = None
@@ -116,7 +116,7 @@ def chunks(
     It also ends with a record that holds media, since one photo can become 68 MB.
     """
     read = number = remote_bytes = 0
-    told = Notes()
+    told, total = Notes(), None
     while True:
         # Whoever maps remote rows reads their row groups from the start, so these chunks grow.
         scale = min(max(remote_bytes // (4 * CHUNK_BYTES), 1), _MOST_REMOTE_SCALE)
@@ -140,7 +140,9 @@ def chunks(
             return
         notes = stream.notes.since(told)
         told.update(notes)
-        total = stream.count() if stream.counted and picks else None
+        if number.bit_count() <= 1:  # Ever more rarely, as it looks at every file.
+            total = stream.estimate()
+        total = total and max(total, read + len(picks))
         chunk = Chunk(source, number, read, Batch.of(picks), error, notes, total, has_media)
         yield chunk
         if error:

@@ -16,7 +16,7 @@ from calibfeed_server.sources.kinds.base import Listing, ResolvedSource
 from calibfeed_server.sources.records import Pick, RecordStream, SourceFiles, parsed
 from calibfeed_server.sources.rules import ReadingRules
 from calibfeed_server.sources.sampling import orders
-from calibfeed_server.sources.sampling.segments import DataFile, Segment, cut
+from calibfeed_server.sources.sampling.segments import DataFile, Segment, cut, estimate
 from calibfeed_server.sources.shard import Shard
 
 # A remote source this small, or a slice of so few rows, is sampled uniformly. Ids depend on these.
@@ -24,7 +24,6 @@ _FEW_SHARDS = 4
 _SMALL_BYTES = 32 * 1024**2
 _SMALL_SLICE_ROWS = 10_000
 
-_UNIFORM = "uniform over all records"
 # The rows to reckon with at first, when a recipe takes all that there are.
 _ALL = 100_000
 _OPEN_READERS = 256
@@ -74,7 +73,7 @@ def open_records(
             lambda: parsed(orders.in_order(segments)),
             reading.notes,
             functools.cache(lambda: _count(segments)),
-            counted=sampling == _UNIFORM,
+            lambda: estimate(segments),
         )
     resolved.data.check_unchanged(access)
 
@@ -129,7 +128,7 @@ def _order(
     if all(segment.file.shard.path for segment in segments) or _is_small_slice(segments):
         expected = (recipe.num_samples or source.num_samples or _ALL) + recipe.skip
         first_round = max(expected + expected // 2, 256)
-        return orders.uniform(segments, recipe.seed, first_round), _UNIFORM
+        return orders.uniform(segments, recipe.seed, first_round), "uniform over all records"
     return orders.by_shard(segments, recipe.seed), (
         f"by shard, then by row group or from the start of the file, {orders.LANES} at a time; "
         "not uniform over all records"

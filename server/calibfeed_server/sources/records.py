@@ -204,7 +204,8 @@ class RecordStream:
     notes: Notes = field(default_factory=Notes)  # They may grow during reading.
     # How many records there are, if that is cheap to find out.
     count: Callable[[], int | None] = field(default=lambda: None)
-    counted: bool = False  # Whether drawing the order counts them anyway.
+    # About how many there are, by what has been read so far. Asking reads nothing.
+    estimate: Callable[[], int | None] = field(default=lambda: None)
 
     @functools.cached_property
     def records(self) -> Iterator[Record]:
@@ -230,7 +231,7 @@ def from_records(values: Sequence[Any], name: str, file_id: str | None = None) -
         "the first records, in order",
         lambda: parsed(picks_of(run)),
         count=lambda: len(values),
-        counted=True,
+        estimate=lambda: len(values),
     )
 
 

@@ -18,6 +18,9 @@ class Shard:
     def local(cls, name: str, path: Path) -> "Shard":
         return cls(name, functools.partial(_open, path), path)
 
+    def stored_bytes(self) -> int:
+        return self.path.stat().st_size if self.path else self.size
+
     def detached(self) -> "Shard":
         """The shard as it can be pickled. A remote one keeps only its name."""
         return Shard.local(self.name, self.path) if self.path else Shard(self.name, _closed)

@@ -162,7 +162,7 @@ def test_an_endless_source_stops_at_the_limit_on_tables(sources):
 def test_progress_ends_at_the_reports_counts():
     calls = []
     build(["w1", "", "w2"], word_tokenizer(), progress=lambda *counts: calls.append(counts))
-    assert calls[-1] == (2, 3) and calls == sorted(calls)
+    assert calls[-1] == (2, 3, 2) and calls == sorted(calls)
 
 
 def test_the_histogram_gives_full_rows_a_band_of_their_own():

@@ -1,7 +1,15 @@
+import gzip
+import random
+
 import pytest
 
 from calibfeed.errors import InvalidRequest
+from calibfeed.recipe import Recipe
 from calibfeed_server.pipeline import plan
+from calibfeed_server.sources.opening import open_records
+from calibfeed_server.sources.rules import ReadingRules
+from harness.hub import parquet_bytes
+from harness.sources import Bench, jsonl
 from harness.tables import build, stream, turns, word_ids, word_tokenizer
 
 
@@ -33,3 +41,18 @@ def test_an_error_of_the_map_beyond_the_last_row_is_no_error():
     assert build(values, word_tokenizer(), num_samples=1).rows == [word_ids(1)]
     with pytest.raises(InvalidRequest, match="no chat template"):
         build(values, word_tokenizer(), num_samples=2)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz", "parquet"])
+def test_a_chunk_says_about_how_many_records_its_source_has(tmp_path, ending, shuffle):
+    noise = random.Random(0)
+    rows = [{"text": noise.randbytes(300).hex()} for _ in range(2000)]
+    data = parquet_bytes(rows) if ending == "parquet" else jsonl(rows)
+    data = gzip.compress(data, 1) if ending.endswith("gz") else data
+    bench = Bench(tmp_path)
+    resolved = bench.resolve({f"{number}.{ending}": data for number in range(3)})
+    recipe = Recipe(resolved.source, tokenizer="unused", num_samples=None, shuffle=shuffle)
+    with open_records(resolved, bench.access, tmp_path, recipe, ReadingRules()) as opened:
+        total = next(plan.chunks(0, opened, None)).total
+    assert total == pytest.approx(6000, rel=0 if shuffle else 0.25)

@@ -9,6 +9,7 @@ from typing import Any
 
 from calibfeed.contract.errors import InvalidRequest, NotEnoughData
 from calibfeed_server.pipeline import mixing
+from calibfeed_server.pipeline.fold import Progress
 from calibfeed_server.pipeline.items import Dropped, Ids
 from calibfeed_server.pipeline.like import resemblance
 from calibfeed_server.pipeline.report.tally import raise_if_fatal
@@ -66,7 +67,7 @@ def choose_like(
     samples: Iterator[Samples],
     contexts: Sequence[Context],
     streams: Sequence[RowStream],
-    progress: Callable[[int, int], None],
+    progress: Progress,
 ) -> Choice:
     """Keeps half of the rows random, as a guard for all that the sample does not show."""
     count, sources = like.recipe.num_samples or 0, [context.source for context in contexts]
@@ -140,14 +141,12 @@ def _count_sample(
     return resemblance.count_tokens(rows, like.tokenizer.vocab_size), len(rows), dict(dropped)
 
 
-def _fill(
-    parts: list[_Candidates], weights: list[float], size: int, progress: Callable[[int, int], None]
-) -> None:
+def _fill(parts: list[_Candidates], weights: list[float], size: int, progress: Progress) -> None:
     """Takes `size` rows by weight. If a source runs out, the others make up for it."""
 
     def tick() -> None:
         rows, read = sum(len(part.rows) for part in parts), sum(part.read for part in parts)
-        progress(rows // POOL_FACTOR, read)
+        progress(rows // POOL_FACTOR, read, 0)
 
     giving = dict(zip(parts, weights, strict=True))
     while giving and (lacking := size - sum(len(part.rows) for part in parts)):

@@ -30,6 +30,9 @@ class ArrowReader(ColumnarReader):
             self._total = rows
         return self._total
 
+    def estimate(self) -> float | None:
+        return self._total
+
     def batches(self, wanted: Wanted) -> Iterator[tuple[int, Any]]:
         for first, batch in self._whole_batches():
             step = rows_in_a_batch(batch.num_rows, batch.get_total_buffer_size())
@@ -51,6 +54,7 @@ class ArrowReader(ColumnarReader):
             self._give_back_pages()
             yield first, batch
             first += batch.num_rows
+        self._total = first
 
     def _give_back_pages(self) -> None:
         # Mapped pages count as the worker's memory until they are given back.

@@ -133,6 +133,10 @@ class Reader(abc.ABC):
         """Reads records that `named` has left unread."""
         raise NotImplementedError
 
+    def estimate(self) -> float | None:
+        """About how many records there are, by what has been read so far. It reads nothing."""
+        return None
+
     def entry_points(self) -> list[int]:
         """The records from which a sequence can start without reading those before."""
         return [0]

@@ -2,8 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Generator, Iterator
-from typing import BinaryIO
+from collections.abc import Callable, Generator, Iterator
+from typing import BinaryIO, cast
 
 import pyarrow as pa
 
@@ -26,18 +26,28 @@ def codec_of(shard: Shard) -> str | None:
 
 @contextlib.contextmanager
 def decompressed(shard: Shard) -> Iterator[BinaryIO]:
-    codec = codec_of(shard)
     with shard.open() as file:
-        yield pa.CompressedInputStream(file, codec) if codec else file
+        yield _undone(file, codec_of(shard))
 
 
-def chunks(shard: Shard, settings: Settings) -> Generator[bytes, None, None]:
-    """The file's decompressed bytes. The first chunk has at most `HEAD_BYTES`."""
+def _undone(file: BinaryIO, codec: str | None) -> BinaryIO:
+    return cast(BinaryIO, pa.CompressedInputStream(file, codec)) if codec else file
+
+
+def chunks(
+    shard: Shard, settings: Settings, tell: Callable[[float], None] = lambda ratio: None
+) -> Generator[bytes, None, None]:
+    """The file's decompressed bytes. The first chunk has at most `HEAD_BYTES`.
+
+    `tell` is told how many bytes each stored one has given so far.
+    """
     total = 0
     try:
-        with decompressed(shard) as file:
+        with shard.open() as stored:
+            file = _undone(stored, codec_of(shard))
             while chunk := file.read(CHUNK_BYTES if total else HEAD_BYTES):
                 total += len(chunk)
+                tell(total / stored.tell())
                 if isinstance(file, pa.CompressedInputStream):
                     what = f"{shard.name}, decompressed,"
                     settings.enforce("max_decompressed_bytes", total, what)

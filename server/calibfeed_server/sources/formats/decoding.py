@@ -54,6 +54,7 @@ class Text:
         # Old Macs, and Excel's "CSV (Macintosh)", end lines with a carriage return alone.
         self._returns = head.count(b"\r") > 2 * head.count(b"\r\n") + head.count(b"\n") // 2
         self.head_is_all = len(raw_head) < compression.HEAD_BYTES
+        self.expansion = 1.0  # Bytes for each stored one, in what was last read.
         self._key = uuid.uuid4()
 
     def detached(self, shard: Shard, reading: Reading) -> "Text":
@@ -80,11 +81,15 @@ class Text:
         return None
 
     def chunks(self) -> Generator[bytes, None, None]:
-        with contextlib.closing(compression.chunks(self._shard, self._reading.settings)) as raw:
+        raw = compression.chunks(self._shard, self._reading.settings, self._note_expansion)
+        with contextlib.closing(raw):
             first = next(raw, b"")[len(self._mark) :]
             for chunk in self._recoded(itertools.chain([first], raw)):
                 if chunk:
                     yield chunk.replace(b"\r", b"\n") if self._returns else chunk
+
+    def _note_expansion(self, ratio: float) -> None:
+        self.expansion = ratio
 
     def decode(self, data: bytes) -> str:
         """The text of one record."""

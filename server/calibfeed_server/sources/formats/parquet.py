@@ -96,6 +96,9 @@ class ParquetReader(ColumnarReader):
     def count(self, enough: int | None = None) -> int:
         return self._starts[-1]
 
+    def estimate(self) -> float:
+        return self.count()
+
     def entry_points(self) -> list[int]:
         return self._starts[:-1]
 

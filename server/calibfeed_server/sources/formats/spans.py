@@ -33,6 +33,7 @@ class SpanReader(Reader):
         self.text = Text(shard, reading)
         self._count = 0
         self._complete = False
+        self._density = 0.0  # Records for each byte, in what was last read in sequence.
         self._content_start = self._index_start = 0
 
     @abc.abstractmethod
@@ -72,7 +73,8 @@ class SpanReader(Reader):
     def sequence(self, start: int, stop: int | None) -> Iterator[Pick]:
         pieces = enumerate(self.pieces(self.text.chunks()))
         run, size = Pieces(self), 0
-        for index, (_, line, data) in itertools.islice(pieces, start, stop):
+        for index, (offset, line, data) in itertools.islice(pieces, start, stop):
+            self._density = (index + 1) / (offset + len(data) + 1)
             run.append(index, line, data)
             yield run, len(run.sizes) - 1
             if (size := size + len(data) + _SPAN_BYTES) >= _RUN_BYTES:
@@ -82,6 +84,10 @@ class SpanReader(Reader):
         if not self._complete and (enough is None or self._count < enough):
             self._scan(enough)
         return self._count
+
+    def estimate(self) -> float | None:
+        guess = self._density * self.text.expansion * self.shard.stored_bytes()
+        return self._count if self._complete else guess or None
 
     def pick(self, indexes: Positions) -> list[Run]:
         found = []

@@ -38,6 +38,23 @@ class Segment:
         return (self.file.reader.count() if self.stop is None else self.stop) - self.start
 
 
+def estimate(segments: Sequence[Segment]) -> int | None:
+    """About how many records there are, if files not yet opened are like those that have been."""
+    records = known_bytes = unknown_bytes = counted = 0.0
+    for segment in segments:
+        file = segment.file
+        if segment.stop is not None:
+            counted += segment.size()
+        elif file._reader and (own := file._reader.estimate()) is not None:
+            records, known_bytes = records + own, known_bytes + file.shard.stored_bytes()
+            counted -= segment.start
+        else:
+            unknown_bytes += file.shard.stored_bytes()
+    if unknown_bytes and not known_bytes:
+        return None
+    return round(counted + records * (1 + unknown_bytes / max(known_bytes, 1)))
+
+
 def cut(files: Sequence[DataFile], rows: Slice) -> list[Segment]:
     """The parts of `files` that hold the slice `rows`. They are counted no further than needed."""
     start, stop = rows.start or 0, rows.stop

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from calibfeed.recipe import FITS
+from calibfeed_server.pipeline import plan
 from harness.tables import build_mix, word_tokenizer, words
 
 
@@ -21,7 +22,8 @@ def test_every_record_of_the_pool_is_kept_or_counted_once(fit):
     assert table.report["tokens"] == len(list(itertools.chain(*table.rows)))
 
 
-def test_progress_counts_the_records_while_the_pool_fills():
+def test_progress_counts_the_records_while_the_pool_fills(monkeypatch):
+    monkeypatch.setattr(plan, "CHUNK_RECORDS", 8)
     told = []
     build_mix(
         [([words(5, start) for start in range(100)], {})],
@@ -32,4 +34,5 @@ def test_progress_counts_the_records_while_the_pool_fills():
         fit="pack",
         progress=lambda *counts: told.append(counts),
     )
-    assert told[31] == (1, 21)  # Before the last row of the pool: 31 rows of 4, from records of 6.
+    # The first chunk is 8 records of 6 tokens, which give 12 of the pool's 32 rows of 4.
+    assert told[:3] == [(0, 8, 0), (1, 16, 0), (2, 22, 0)]
