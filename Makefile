@@ -18,12 +18,12 @@ PEERS := .envs/llm-compressor/.ready .envs/auto-round/.ready
 PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 # These have targets of their own.
 APART := --ignore tests/integration --ignore tests/cluster --ignore tests/release \
-	--ignore tests/transformers_4
+	--ignore tests/transformers_4 --ignore tests/ray
 
 stubs = .envs/proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/calibfeed/v1/*.proto
 
-.PHONY: help test test-slow test-cluster test-release test-transformers test-integration soak bench study lint format proto demo lock
+.PHONY: help test test-slow test-cluster test-release test-ray test-transformers test-integration soak bench study lint format proto demo lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-18s%s\n", $$1, $$2}'
@@ -42,6 +42,10 @@ test-cluster: $(DEV) $(TOOLS) ## Run replicas against real Valkey and S3 servers
 test-release: $(DEV) $(TOOLS) ## Check that the last release's clients and stored data still work
 	.venv/bin/pytest tests/release $(ARGS)
 
+# In a network namespace with only loopback, and in one process, since they share a Ray cluster.
+test-ray: $(DEV) $(TOOLS) ## Build on a real Ray cluster of two nodes
+	tests/ray/run .venv/bin/pytest tests/ray $(ARGS)
+
 # The client on version 4 meets the server of .venv.
 test-transformers: $(DEV) $(TRANSFORMERS:%=.envs/transformers-%/.ready) .envs/transformers-4/.ready ## Run the tokenizer tests on other releases of transformers
 	for release in $(TRANSFORMERS); do \
@@ -56,7 +60,8 @@ test-integration: $(DEV) $(QUANTIZERS:%=.envs/%/.ready) ## Quantize with the rea
 soak: $(DEV) ## Run mixed jobs on a small cache, with random kills, for SOAK_SECONDS
 	.venv/bin/python tests/soak.py --seconds $(SOAK_SECONDS)
 
-bench: $(DEV) $(PEERS) ## Measure, beside the peers
+# A quick run leaves TransferQueue out.
+bench: $(DEV) $(PEERS) $(if $(filter --quick,$(ARGS)),,.envs/transfer-queue/.ready) ## Measure, beside the peers
 	.venv/bin/python -m benchmarks $(ARGS)
 
 # The study runs in llm-compressor's environment, and its server in ours.

@@ -4,6 +4,7 @@ import compileall
 import importlib
 import logging
 import os
+import pkgutil
 import tempfile
 from pathlib import Path
 
@@ -12,8 +13,7 @@ import click
 from benchmarks import corpora, results
 from benchmarks.run import ROOT, Run
 
-GROUPS = ("docs", "chats", "serving", "ranks", "streams", "latency", "growth", "start", "images")
-GROUPS += ("like",)
+GROUPS = [module.name for module in pkgutil.iter_modules([str(ROOT / "benchmarks" / "groups")])]
 
 Folder = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from calibfeed.contract.keywords import checked_keywords
 from calibfeed.contract.recipe import Recipe
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from calibfeed.calls import Calls, Collected, Preset, Removed
     from calibfeed.dataset import AsyncDataset, Dataset
     from calibfeed.inspect.diffs import Diff
+    from calibfeed.live.writers import AsyncWriter, Writer
 
 T = TypeVar("T")
 
@@ -96,6 +97,16 @@ class Client(_Connected):
         """
         return self._calls.import_table(path, names, move)
 
+    def writer(self, name: str, *, tokenizer: Any = None, **options: Any) -> Writer:
+        """Opens a live table, or joins the one of this name.
+
+        `options` are those of a `Recipe` that shape rows, and must be the same for all writers.
+        With only a name, it joins the table whatever its options.
+        """
+        from calibfeed.live.writers import Writer
+
+        return Writer(self.connection, name, tokenizer, options)
+
     def diff(self, a: Dataset | str, b: Dataset | str) -> Diff:
         """How two tables differ, and which of `b`'s tokens `a` lacks. It needs no model."""
         return self._calls.diff(a, b)
@@ -174,6 +185,11 @@ class AsyncClient(_Connected):
         self, path: FilePath, *, names: str | Sequence[str] | None = None, move: bool = False
     ) -> AsyncDataset:
         return await _in_thread(lambda: self._calls.import_table(path, names, move))
+
+    async def writer(self, name: str, *, tokenizer: Any = None, **options: Any) -> AsyncWriter:
+        from calibfeed.live.writers import AsyncWriter
+
+        return await _in_thread(lambda: AsyncWriter(self.connection, name, tokenizer, options))
 
     async def diff(self, a: AsyncDataset | str, b: AsyncDataset | str) -> Diff:
         return await _in_thread(lambda: self._calls.diff(a, b))

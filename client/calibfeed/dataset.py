@@ -108,7 +108,7 @@ class Description:
 
     @property
     def origin(self) -> str | None:
-        """The way it came, "imported" or "sealed", or None if its recipe was built here."""
+        """Its kind, "imported", "live" or "sealed", or None if its recipe was built here."""
         kind: str | None = self.manifest.get("origin", {}).get("kind")
         return kind
 

@@ -29,11 +29,15 @@ from calibfeed_server.rpc.names import NameRpcs
 from calibfeed_server.rpc.presets import PresetRpcs
 from calibfeed_server.rpc.routes import SERVICE, route
 from calibfeed_server.rpc.uploads import UploadRpcs
+from calibfeed_server.rpc.writing import WritingRpcs
 from calibfeed_server.runtime import background, logs, metrics
 from calibfeed_server.runtime.settings import MIB, Settings
 from calibfeed_server.serving.ledger.claims import Ledger
 from calibfeed_server.serving.ledger.sqlite_ledger import LEDGER_FILE, SqliteLedger
 from calibfeed_server.serving.ledger.valkey_ledger import ValkeyLedger
+from calibfeed_server.store.live.shelves import BucketShelf, FolderShelf, Shelf
+from calibfeed_server.store.live.tables import LiveTables
+from calibfeed_server.store.live.wakeups import PipeWakeups, ValkeyWakeups, Wakeups
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.replicated import valkey_link
 from calibfeed_server.store.replicated.replica import ReplicaCache
@@ -68,21 +72,24 @@ async def serve(settings: Settings) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
     async with contextlib.AsyncExitStack() as stack:
         cache = ReplicaCache(settings) if settings.store else Cache(settings)
-        ledger, leases = await _ledger_and_leases(settings, cache)
+        ledger, leases, wakeups = await _shared_state(settings, cache)
         stack.push_async_callback(ledger.close)
+        stack.callback(wakeups.close)
+        live = LiveTables(cache, _shelf(cache), wakeups)
         preparer = Preparer(settings, cache, leases)
         stack.push_async_callback(preparer.close)
         streams = OpenCalls(settings, "max_streams", "open streams")
         metrics.STREAMS.set_function(lambda: streams.count)
-        inspection = InspectionRpcs(settings, cache, streams)
+        inspection = InspectionRpcs(settings, cache, live, streams)
         stack.callback(inspection.close)
         parts = [
             UploadRpcs(settings, cache),
-            DatasetRpcs(settings, cache, preparer),
+            DatasetRpcs(settings, cache, live, preparer),
             NameRpcs(settings, cache),
             ImportRpcs(settings, cache),
+            WritingRpcs(settings, preparer, live),
             PresetRpcs(settings),
-            DeliveryRpcs(settings, cache, ledger, streams),
+            DeliveryRpcs(settings, cache, live, ledger, streams),
             inspection,
         ]
         server = grpc.aio.server(handlers=[route(settings, parts)], options=_OPTIONS)
@@ -97,22 +104,33 @@ async def serve(settings: Settings) -> None:
         logs.event("started", address=address, cache_dir=settings.cache_dir)
         tidying = background.repeat("tidy the cache", cache.tidy, _TIDY_SECONDS, at_once=True)
         stack.callback(tidying.cancel)
+        stack.callback(background.repeat("forget live tables", live.tidy, _TIDY_SECONDS).cancel)
 
         grace = await stop
         logs.event("draining", seconds=grace)
         await status.enter_graceful_shutdown()
+        live.drain()
         await server.stop(grace)
     logs.event("stopped")
 
 
-async def _ledger_and_leases(settings: Settings, cache: Cache) -> tuple[Ledger, Leases]:
+async def _shared_state(settings: Settings, cache: Cache) -> tuple[Ledger, Leases, Wakeups]:
+    """What this server agrees on with others: through Valkey, or else through the cache folder."""
     if settings.ledger:
         client = valkey_link.connect(settings.ledger)
         await valkey_link.refuse_cluster(client)
-        return ValkeyLedger(client, settings), ValkeyLeases(client, settings.lease_seconds)
+        leases = ValkeyLeases(client, settings.lease_seconds)
+        return ValkeyLedger(client, settings), leases, ValkeyWakeups(client)
     if settings.store:
         log.warning("Without --ledger, replicas may repeat builds and cannot share dynamic jobs.")
-    return SqliteLedger(cache.root / LEDGER_FILE, settings), FileLeases(cache.locks)
+    ledger = SqliteLedger(cache.root / LEDGER_FILE, settings)
+    return ledger, FileLeases(cache.locks), PipeWakeups(cache.locks)
+
+
+def _shelf(cache: Cache) -> Shelf:
+    if isinstance(cache, ReplicaCache):
+        return BucketShelf(cache.store)
+    return FolderShelf(cache.root, cache.scratch)
 
 
 async def _add_standard_services(server: grpc.aio.Server) -> health.aio.HealthServicer:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import random
 
 import grpc
@@ -65,7 +66,7 @@ def python_hook(folder, code):
     """Variables that make a Python process run `code` as it starts."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "sitecustomize.py").write_text(code)
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
 
 
 def chat_recipe(template):

@@ -153,7 +153,7 @@ def data_url(data, kind="image/png"):
 
 
 def chat(*contents):
-    """FairQueue of user and assistant. A content is a list of texts and ready parts."""
+    """Turns of user and assistant. A content is a list of texts and ready parts."""
     return [
         {
             "role": ("user", "assistant")[at % 2],

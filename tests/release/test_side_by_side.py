@@ -3,6 +3,7 @@
 import pytest
 
 from calibfeed import Client
+from harness import live
 from harness.shares import dynamic, flat, numbered_rows, numbers, prepare
 
 
@@ -36,3 +37,18 @@ def test_the_old_client_is_not_disturbed_by_heartbeats(release, written, start_s
         tables = release.call("prepare", server.address, {"text": written.recipes["text"]})
         assert tables["text"]["content"] == written.tables["text"]["content"]
     assert len(server.events("build_started")) == 1
+
+
+def test_the_old_server_s_gc_leaves_a_live_table_alone(release, start_server, tmp_path):
+    new = start_server()
+    writer = live.open_writer(Client(new.address))
+    writer.put(live.numbered(0, 2))
+    old = release.server(tmp_path / "old", cache_dir=new.cache_dir)
+    try:
+        Client(old.address).gc(max_bytes=0)
+        writer.put(live.numbered(2, 3))
+        id = writer.seal().id
+        assert Client(old.address).gc(max_bytes=0).dataset_ids == ()
+        assert live.all_numbers(Client(old.address).dataset(id).numpy()) == [[0], [1], [2]]
+    finally:
+        old.stop()

@@ -54,7 +54,7 @@ def _print(found: list[dict[str, Any]]) -> None:
             each["task"],
             each["epoch"],
             each["dataset_id"][:12],
-            f"{sum(each['claimed'])}/{each['batches']}",
+            f"{sum(each['claimed'])}/{each['batches'] or 'live'}",
             time_text(job["last_used"]),
             " ".join(f"{dp_rank}:{count}" for dp_rank, count in enumerate(each["claimed"])),
         ]

@@ -67,7 +67,7 @@ def print_overview(dataset: Dataset) -> None:
 def _print_lengths(dataset: Dataset) -> None:
     _heading("Lengths")
     bins, block = overview.length_bins(dataset.report["histogram"]), _marks()[5]
-    most = max(rows for _, rows in bins)
+    most = max((rows for _, rows in bins), default=0)
     bars = [(label, rows, block * -(-_BAR_WIDTH * rows // most)) for label, rows in bins]
     print_table(("TOKENS", "ROWS", ""), bars)
 
@@ -79,9 +79,9 @@ def _print_sources(dataset: Dataset) -> None:
         (
             number,
             source["rows"],
-            f"{source['rows'] / dataset.num_rows:6.1%}",
+            f"{source['rows'] / max(dataset.num_rows, 1):6.1%}",
             source["tokens"],
-            f"{source['tokens'] / report['tokens']:6.1%}",
+            f"{source['tokens'] / max(report['tokens'], 1):6.1%}",
             asked[number],
             source["name"],
         )

@@ -80,6 +80,8 @@ def origin_notes(manifest: Mapping[str, Any]) -> Iterator[str]:
         yield "It was imported: this server has not checked its rows against its recipe."
     elif kind == "sealed":
         yield "It was sealed from a live table."
+    elif kind == "live":
+        yield "It is live: writers may add rows until it is sealed."
     if kind:
         yield "It cannot be built again, and stays until `calibfeed rm`."
 

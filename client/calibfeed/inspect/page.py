@@ -69,7 +69,7 @@ def _findings(section: Element, report: Mapping[str, Any]) -> None:
 
 def add_histogram(section: Element, histogram: list[dict[str, int]]) -> None:
     bins = overview.length_bins(histogram)
-    most = max(rows for _, rows in bins)
+    most = max((rows for _, rows in bins), default=0)
     chart = add(section, "div", "card chart")
     for label, rows in bins:
         add(chart, "span", "faint", label.replace(" - ", "\u2013"))
@@ -85,7 +85,7 @@ def _sources(section: Element, table: Feed) -> None:
             add(chart, "span", "faint", measure)
             stack = add(chart, "div", "stack")
             for number, source in enumerate(report["sources"]):
-                share = source[measure] / report[measure]
+                share = source[measure] / max(report[measure], 1)
                 label = f"{share:.0%}" if share >= 0.08 else ""
                 add(stack, "div", colour(number), label, style=f"width:{share:.2%}")
     asked = overview.asked_shares(table.manifest)

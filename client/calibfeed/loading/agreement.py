@@ -21,6 +21,8 @@ _calls = itertools.count()
 
 def view(feed: Feed, options: LoaderOptions, start: Position) -> View:
     """What one rank is about to read, as plain values that the ranks can compare."""
+    if feed.live:  # Other ranks may have opened the table after its seal.
+        feed = feed.after_seal(feed.id) or feed
     names = (*_PLAN, "job", "task") if options.dynamic else _PLAN
     plan = {name: getattr(options, name) for name in names}
     plan["padding_side"] = options.padding_side or feed.manifest["model"]["padding_side"]

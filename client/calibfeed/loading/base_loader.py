@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+from calibfeed.contract.live import check_plan, reads_live
 from calibfeed.contract.plan import Position
 from calibfeed.contract.wire.blocks import Block
 from calibfeed.loading import agreement
@@ -32,10 +33,11 @@ class BaseLoader:
     """A rank's position in its share, as plain values. Calls and threads belong to iterators."""
 
     def __init__(self, feed: Feed, options: LoaderOptions, tensors: bool = False) -> None:
-        options.check_server(embedded=feed.connection.embedded)
+        if feed.live and not reads_live(options):
+            feed = feed.after_seal(feed.id) or feed
+        check_plan(options, feed.manifest, feed.connection.embedded)
         if not options.unsplit:
             warn_of_other_tables(feed.id)
-        options.check_table(feed.num_rows)
         self._feed = feed
         self._options = options
         self._collator = Collator(options, feed.manifest["model"])
@@ -49,6 +51,8 @@ class BaseLoader:
         options = self._options
         if options.dynamic:
             raise TypeError("A dynamic loader has no len(): it depends on the other groups' pace.")
+        if self._feed.live:
+            raise TypeError("A live table's loader has no len(): more rows may yet be put.")
         rows = options.share_rows(self._feed.num_rows - self._start.row_offset)
         return max(0, options.batches(rows) - self._start.step)
 
@@ -104,6 +108,8 @@ class BaseLoader:
     def _hand_out(
         self, block: Block, transfer: Transfer, tally: Tally, spares: Spares
     ) -> Iterator[Batch]:
+        if transfer.model is not None:
+            self._collator, transfer.model = Collator(self._options, transfer.model), None
         if self._may_warn and transfer.summary:
             summary, transfer.summary = transfer.summary, None
             if warning := self._collator.warning(summary):

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from calibfeed.contract.errors import InvalidRequest
+from calibfeed.contract.live import check_plan, is_live_digest, live_id_of
 from calibfeed.contract.options import option_names
 from calibfeed.contract.plan import Plan, Position
 from calibfeed.loading.feed import Feed
@@ -15,7 +16,7 @@ FORMAT_VERSION = 1
 def encode_state(feed: Feed, plan: Plan, position: Position, job_token: str) -> dict[str, Any]:
     if plan.elastic:
         taken = position.row_offset + position.step * plan.batch_size * plan.dp_size
-        position = Position(epoch=position.epoch, row_offset=min(taken, feed.num_rows))
+        position = Position(epoch=position.epoch, row_offset=_within(feed, taken))
     return {
         "format_version": FORMAT_VERSION,
         "dataset": feed.id,
@@ -28,6 +29,7 @@ def encode_state(feed: Feed, plan: Plan, position: Position, job_token: str) -> 
 def decode_state(state: Any, feed: Feed, plan: Plan) -> tuple[Position, str]:
     """The position and the job's token, if the state is of these rows and this plan."""
     _check_format(state)
+    state = _across_seal(state, feed)
     differences = [
         f"{name} is {state.get(name)!r:.100} in the state and {value!r} in this loader"
         for name, value in _terms(feed, plan).items()
@@ -46,8 +48,26 @@ def decode_state(state: Any, feed: Feed, plan: Plan) -> tuple[Position, str]:
         if not isinstance(state[name], str) or not state[name].isascii():
             raise _not_a_state(f"its {name} is {state[name]!r:.100}")
     position = Position(**{name: state[name] for name in option_names(Position)})
-    plan.check_table(feed.num_rows, position.row_offset)
+    check_plan(plan, feed.manifest, feed.connection.embedded, position.row_offset)
     return position, state["job_token"]
+
+
+def _within(feed: Feed, rows: int) -> int:
+    """A rank may be a step ahead of the rows that a live table has so far."""
+    return rows if feed.live else min(rows, feed.num_rows)
+
+
+def _across_seal(state: Mapping[str, Any], feed: Feed) -> Mapping[str, Any]:
+    """The state with this feed's digest, if one is of a live table that was sealed as the other."""
+    saved = state.get("digest")
+    if feed.live == is_live_digest(saved):
+        return state
+    live_id, digest = (feed.id, saved) if feed.live else (live_id_of(str(saved)), feed.digest)
+    if (sealed := feed.after_seal(live_id)) is None or sealed.digest != digest:
+        return state
+    offset = state.get("row_offset")
+    moved = {"row_offset": min(offset, sealed.num_rows)} if type(offset) is int else {}
+    return {**state, "digest": feed.digest, **moved}
 
 
 def _terms(feed: Feed, plan: Plan) -> dict[str, Any]:

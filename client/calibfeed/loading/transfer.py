@@ -1,8 +1,10 @@
 """What to ask the server next, and what its answers mean. The I/O is elsewhere."""
 
+import json
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
 import grpc
 
@@ -37,7 +39,9 @@ class Transfer:
     ) -> None:
         self.feed = feed
         self.summary: fetch_pb2.Share | None = None
+        self.model: dict[str, Any] | None = None  # News of how to batch a live table's media.
         self.done = False
+        self._more = False
         self._options = options
         self._on_job_token = on_job_token
         self._retrier = feed.connection.retrier()
@@ -57,7 +61,7 @@ class Transfer:
 
     def request(self) -> fetch_pb2.FetchRequest:
         """Asks for what follows the last whole block."""
-        self._pieces = []
+        self._pieces, self._more = [], False
         self._request.position.step = self._step
         if self._options.dynamic:
             ahead = self._options.prefetch
@@ -75,6 +79,11 @@ class Transfer:
         if message.HasField("summary"):
             self._request.summarize = False
             self.summary = message.summary
+        if message.more:
+            self._more = True
+            self._retrier.succeeded()
+        if message.model_json:
+            self.model = json.loads(message.model_json)
         if received.tensors:
             self._pieces.append(received)
         if message.continues or not self._pieces:
@@ -90,11 +99,14 @@ class Transfer:
         """The call has ended without an error. Returns whether the same replica gets another."""
         if self._options.dynamic:
             received = self._step - self._request.position.step
-            self.done = received < self._request.max_batches
+            self.done = received < self._request.max_batches and not self._more
             self._claim_size.ended(time.monotonic(), received)
             # Replicas with ledgers of their own would each hand out every row. Only the job's
             # token, shown to a second one, brings that to light.
             return not (self.done or self._retrier.cross_check())
+        if self.feed.live:
+            self.done = not self._more
+            return self._more
         rows = self._options.share_rows(self.feed.num_rows - self._request.position.row_offset)
         if self._step < (expected := self._options.batches(rows)):
             raise CalibfeedError(

@@ -22,11 +22,11 @@ _BATCH_ROWS = 256
 
 def write_rows(rows: Any, path: Path) -> None:
     with path.open("w", encoding="ascii", newline="\n") as file:
-        for number, row in enumerate(_visible_rows(rows)):
-            file.write(_line(row, number) + "\n")
+        for number, row in enumerate(visible_rows(rows)):
+            file.write(json_line(row, number) + "\n")
 
 
-def _visible_rows(rows: Any) -> Iterable[Any]:
+def visible_rows(rows: Any) -> Iterable[Any]:
     kinds = {(kind.__module__.split(".")[0], kind.__name__) for kind in type(rows).__mro__}
     if ("datasets", "Dataset") in kinds:
         return _dataset_rows(rows)
@@ -129,7 +129,7 @@ def _as_before_arrow(value: Any, kind: Any) -> Any:
     return value
 
 
-def _line(row: Any, number: int) -> str:
+def json_line(row: Any, number: int) -> str:
     if row is None or isinstance(row, str):
         row = {"text": row}
     if not isinstance(row, Mapping):

@@ -58,13 +58,15 @@ def resolved_document(manifest: dict[str, Any]) -> dict[str, Any]:
     options = {name: recipe[name] for name in option_names(Recipe) if name in recipe}
     sources = [{k: v for k, v in one.items() if k != "files"} for one in described_sources(recipe)]
     like = {"like": sources.pop()} if options.pop("like", None) else {}
+    # A live or sealed table is its own source. Reading it gives its rows again, but not its id.
+    is_own_source = sources[0]["path"] == f"table://{manifest['id']}"
     return {
         "format_version": FORMAT_VERSION,
         "sources": sources,
         "tokenizer": tokenizer["path"] + commit,
         **stated_options(Recipe("any", tokenizer="any", **options)),
         **like,
-        "recorded": _recorded(manifest),
+        **({} if is_own_source else {"recorded": _recorded(manifest)}),
     }
 
 

@@ -56,18 +56,22 @@ class FetchRequest(_message.Message):
     def __init__(self, dataset_id: _Optional[str] = ..., digest: _Optional[str] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., max_batches: _Optional[int] = ..., extra_tensors: _Optional[_Iterable[str]] = ..., job_token: _Optional[str] = ..., summarize: bool = ...) -> None: ...
 
 class FetchResponse(_message.Message):
-    __slots__ = ("rows", "tensors", "continues", "job_token", "summary")
+    __slots__ = ("rows", "tensors", "continues", "job_token", "summary", "more", "model_json")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     CONTINUES_FIELD_NUMBER: _ClassVar[int]
     JOB_TOKEN_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_JSON_FIELD_NUMBER: _ClassVar[int]
     rows: int
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     continues: bool
     job_token: str
     summary: Share
-    def __init__(self, rows: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., continues: bool = ..., job_token: _Optional[str] = ..., summary: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
+    more: bool
+    model_json: str
+    def __init__(self, rows: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., continues: bool = ..., job_token: _Optional[str] = ..., summary: _Optional[_Union[Share, _Mapping]] = ..., more: bool = ..., model_json: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("name", "dtype", "shape", "row_lengths", "data")

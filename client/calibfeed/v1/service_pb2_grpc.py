@@ -6,6 +6,7 @@ import warnings
 from calibfeed.v1 import dataset_pb2 as calibfeed_dot_v1_dot_dataset__pb2
 from calibfeed.v1 import fetch_pb2 as calibfeed_dot_v1_dot_fetch__pb2
 from calibfeed.v1 import job_pb2 as calibfeed_dot_v1_dot_job__pb2
+from calibfeed.v1 import live_pb2 as calibfeed_dot_v1_dot_live__pb2
 from calibfeed.v1 import names_pb2 as calibfeed_dot_v1_dot_names__pb2
 from calibfeed.v1 import rows_pb2 as calibfeed_dot_v1_dot_rows__pb2
 
@@ -53,6 +54,26 @@ class CalibfeedServiceStub(object):
                 '/calibfeed.v1.CalibfeedService/Prepare',
                 request_serializer=calibfeed_dot_v1_dot_dataset__pb2.PrepareRequest.SerializeToString,
                 response_deserializer=calibfeed_dot_v1_dot_dataset__pb2.PrepareResponse.FromString,
+                _registered_method=True)
+        self.OpenWriter = channel.unary_unary(
+                '/calibfeed.v1.CalibfeedService/OpenWriter',
+                request_serializer=calibfeed_dot_v1_dot_live__pb2.OpenWriterRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_live__pb2.OpenWriterResponse.FromString,
+                _registered_method=True)
+        self.Put = channel.stream_unary(
+                '/calibfeed.v1.CalibfeedService/Put',
+                request_serializer=calibfeed_dot_v1_dot_live__pb2.PutRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_live__pb2.PutResponse.FromString,
+                _registered_method=True)
+        self.ListPuts = channel.unary_stream(
+                '/calibfeed.v1.CalibfeedService/ListPuts',
+                request_serializer=calibfeed_dot_v1_dot_live__pb2.ListPutsRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_live__pb2.ListPutsResponse.FromString,
+                _registered_method=True)
+        self.Seal = channel.unary_stream(
+                '/calibfeed.v1.CalibfeedService/Seal',
+                request_serializer=calibfeed_dot_v1_dot_live__pb2.SealRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_live__pb2.SealResponse.FromString,
                 _registered_method=True)
         self.Fetch = channel.unary_stream(
                 '/calibfeed.v1.CalibfeedService/Fetch',
@@ -155,6 +176,34 @@ class CalibfeedServiceServicer(object):
 
     def Prepare(self, request, context):
         """Builds a recipe's table unless it is cached. Callers who ask at once share one build.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OpenWriter(self, request, context):
+        """Opens a live table, or joins it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Put(self, request_iterator, context):
+        """Adds the rows of some records to a live table, all or none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPuts(self, request, context):
+        """Lists the keys of a live table's puts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Seal(self, request, context):
+        """Ends a live table, and makes an ordinary one of its rows.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -284,6 +333,26 @@ def add_CalibfeedServiceServicer_to_server(servicer, server):
                     servicer.Prepare,
                     request_deserializer=calibfeed_dot_v1_dot_dataset__pb2.PrepareRequest.FromString,
                     response_serializer=calibfeed_dot_v1_dot_dataset__pb2.PrepareResponse.SerializeToString,
+            ),
+            'OpenWriter': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenWriter,
+                    request_deserializer=calibfeed_dot_v1_dot_live__pb2.OpenWriterRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_live__pb2.OpenWriterResponse.SerializeToString,
+            ),
+            'Put': grpc.stream_unary_rpc_method_handler(
+                    servicer.Put,
+                    request_deserializer=calibfeed_dot_v1_dot_live__pb2.PutRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_live__pb2.PutResponse.SerializeToString,
+            ),
+            'ListPuts': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListPuts,
+                    request_deserializer=calibfeed_dot_v1_dot_live__pb2.ListPutsRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_live__pb2.ListPutsResponse.SerializeToString,
+            ),
+            'Seal': grpc.unary_stream_rpc_method_handler(
+                    servicer.Seal,
+                    request_deserializer=calibfeed_dot_v1_dot_live__pb2.SealRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_live__pb2.SealResponse.SerializeToString,
             ),
             'Fetch': grpc.unary_stream_rpc_method_handler(
                     servicer.Fetch,
@@ -426,6 +495,114 @@ class CalibfeedService(object):
             '/calibfeed.v1.CalibfeedService/Prepare',
             calibfeed_dot_v1_dot_dataset__pb2.PrepareRequest.SerializeToString,
             calibfeed_dot_v1_dot_dataset__pb2.PrepareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenWriter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/OpenWriter',
+            calibfeed_dot_v1_dot_live__pb2.OpenWriterRequest.SerializeToString,
+            calibfeed_dot_v1_dot_live__pb2.OpenWriterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Put(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/calibfeed.v1.CalibfeedService/Put',
+            calibfeed_dot_v1_dot_live__pb2.PutRequest.SerializeToString,
+            calibfeed_dot_v1_dot_live__pb2.PutResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPuts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/ListPuts',
+            calibfeed_dot_v1_dot_live__pb2.ListPutsRequest.SerializeToString,
+            calibfeed_dot_v1_dot_live__pb2.ListPutsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Seal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/Seal',
+            calibfeed_dot_v1_dot_live__pb2.SealRequest.SerializeToString,
+            calibfeed_dot_v1_dot_live__pb2.SealResponse.FromString,
             options,
             channel_credentials,
             insecure,

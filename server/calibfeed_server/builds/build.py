@@ -20,6 +20,7 @@ from calibfeed_server.builds.pace import check_room
 from calibfeed_server.builds.pool import Pool, WorkerDied
 from calibfeed_server.builds.single_flight import Progress, Report
 from calibfeed_server.builds.tasks import Destination, Task
+from calibfeed_server.builds.worker_handle import Job
 from calibfeed_server.runtime import failures, logs, metrics
 from calibfeed_server.runtime.libraries import library_version
 from calibfeed_server.sources.kinds.s3 import StoredObjects
@@ -29,6 +30,11 @@ from calibfeed_server.store.local.tables import Entry
 from calibfeed_server.store.scratch import closed_in_thread
 
 _LIBRARIES = ("calibfeed", "transformers", "tokenizers", "fastokens", "pyarrow", "datasets")
+
+
+def library_versions() -> dict[str, str | None]:
+    """The versions that a manifest records."""
+    return {name: library_version(name) for name in _LIBRARIES}
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,13 @@ class BuildTools:
     async def remember(self, resolved: ResolvedRecipe, fingerprint: str) -> None:
         put = functools.partial(self.cache.memo.put_shared, fresh_for=0)
         await self.cache.in_thread(put, resolved.tokenizer.key, fingerprint)
+
+    async def run(self, task: Job, caller: str) -> dict[str, Any]:
+        """Runs a short task in a worker, in its turn among the builds. It may be run twice."""
+        async with self.queue.take(caller, lambda: None):
+            with contextlib.suppress(WorkerDied):
+                return await self.pool.run(task, lambda progress: None)
+            return await self.pool.run(task, lambda progress: None)
 
     async def cached(self, resolved: ResolvedRecipe, fingerprint: str | None) -> Entry | None:
         """The table that answers this request, if it can be found with what is known."""
@@ -136,7 +149,7 @@ class Build:
             "created": time.time(),
             "recipe": self._resolved.describe(fingerprint),
             "identity": self._resolved.identity(fingerprint),
-            "versions": {name: library_version(name) for name in _LIBRARIES},
+            "versions": library_versions(),
             **exclusions.facts_of(tables),
             **result["built"],
         }

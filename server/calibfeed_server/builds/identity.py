@@ -11,6 +11,7 @@ from calibfeed.contract.options import changed_options, option_names
 from calibfeed.contract.recipe import File, Files, Recipe
 from calibfeed_server.pipeline.version import PIPELINE_VERSION
 from calibfeed_server.runtime.libraries import library_version
+from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.kinds import data_root, modelscope, revisions
 from calibfeed_server.sources.kinds.base import ResolvedSource
@@ -190,14 +191,14 @@ def resolve_again(earlier: ResolvedRecipe, access: Access) -> ResolvedRecipe:
 
 def _resolve_tokenizer(given: str | Files, trust: bool, access: Access) -> ResolvedTokenizer:
     if isinstance(given, Files):
-        _check_trust(trust, None, access)
+        check_trust(trust, None, access.settings)
         files = sorted((file.name, access.locate(file), file.digest) for file in given.files)
         return ResolvedTokenizer(given.label, trust, files=tuple(files))
     if given.startswith("data://"):
-        _check_trust(trust, None, access)
+        check_trust(trust, None, access.settings)
         return ResolvedTokenizer(given, trust, files=tuple(data_root.files(given, access)))
     if given.startswith("ms://"):
-        _check_trust(trust, None, access)
+        check_trust(trust, None, access.settings)
         remote = modelscope.resolve_tokenizer(given, access, with_code=trust)
         files = [(f.name, access.uploads.path(f.sha256), f.sha256) for f in remote.files]
         label = f"ms://{remote.repository.name}"
@@ -206,13 +207,13 @@ def _resolve_tokenizer(given: str | Files, trust: bool, access: Access) -> Resol
     if "://" in name:
         raise InvalidRequest("A tokenizer is a Hub id, a folder, ms://ORG/NAME or data://NAME.")
     repo, _, branch = name.partition("@")
-    _check_trust(trust, repo, access)
+    check_trust(trust, repo, access.settings)
     revision = revisions.resolve("model", repo, branch or None, access)
     return ResolvedTokenizer(repo, trust, commit=revision.commit, note=revision.note)
 
 
-def _check_trust(trust: bool, repo: str | None, access: Access) -> None:
-    if trust and not access.settings.embedded and repo not in access.settings.allow_remote_code:
+def check_trust(trust: bool, repo: str | None, settings: Settings) -> None:
+    if trust and not settings.embedded and repo not in settings.allow_remote_code:
         raise Unauthorized(
             "This server runs a tokenizer's own code only for Hub repositories that its operator "
             "lists with --allow-remote-code. Most tokenizers need none: leave out "

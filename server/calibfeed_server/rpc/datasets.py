@@ -22,6 +22,7 @@ from calibfeed_server.runtime import logs
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store import origins
 from calibfeed_server.store.catalog import Catalog
+from calibfeed_server.store.live.tables import LiveTables
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.tables import Entry
 
@@ -41,7 +42,10 @@ def _prepared(ready: Ready, resolved: ResolvedRecipe, catalog: Catalog) -> pb.Pr
 
 
 class DatasetRpcs:
-    def __init__(self, settings: Settings, cache: Cache, preparer: Preparer) -> None:
+    def __init__(
+        self, settings: Settings, cache: Cache, live: LiveTables, preparer: Preparer
+    ) -> None:
+        self._live = live
         self._settings = settings
         self._cache = cache
         self._preparer = preparer
@@ -95,7 +99,8 @@ class DatasetRpcs:
         self, request: pb.ListDatasetsRequest, context: Any
     ) -> AsyncIterator[pb.ListDatasetsResponse]:
         catalog = await self._cache.names.read()
-        for entry in await self._cache.entries():
+        entries = await self._live.entries() + await self._cache.entries()
+        for entry in sorted(entries, key=lambda entry: -entry.last_used):
             dataset = await asyncio.to_thread(dataset_message, entry, catalog)
             yield pb.ListDatasetsResponse(dataset=dataset)
 
@@ -104,13 +109,17 @@ class DatasetRpcs:
         self, request: pb.DeleteDatasetRequest, context: Any
     ) -> pb.DeleteDatasetResponse:
         id = await self._cache.expand(request.id)
+        id = await self._live.sealed_as(id) or id
         has_names = bool(await self._cache.names.of(id))
         try:
             await self._cache.remove(id)
         except NotFound:
-            if not has_names:  # Names that have lost their table are still removed.
+            # Names that have lost their table are still removed.
+            if not (has_names or await self._live.is_open(id)):
                 raise
-        names = await self._cache.names.remove_all(id)
+        names = []
+        for each in (*await self._live.remove(id), id):
+            names += await self._cache.names.remove_all(each)
         logs.event("removed", dataset=id, names=names, caller=context.peer())
         return pb.DeleteDatasetResponse(id=id, names=names)
 
@@ -118,7 +127,9 @@ class DatasetRpcs:
     async def PinDataset(
         self, request: pb.PinDatasetRequest, context: Any
     ) -> pb.PinDatasetResponse:
-        entry = await self._cache.pin(request.id, request.pinned)
+        entry = await self._cache.describe(request.id)
+        if not entry.permanent:
+            entry = await self._cache.pin(entry.id, request.pinned)
         logs.event("pinned", dataset=entry.id, pinned=entry.pinned, caller=context.peer())
         return pb.PinDatasetResponse(dataset=await self._described(entry))
 

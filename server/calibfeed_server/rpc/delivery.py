@@ -1,26 +1,32 @@
 """Fetch, and the calls that show plans and dynamic jobs."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from calibfeed.contract.errors import InvalidRequest
+from calibfeed.contract.live import check_plan, is_live_digest
 from calibfeed.contract.plan import MOST_CLAIMS, Plan, Position, label
 from calibfeed.contract.wire.batches import decode_fields, encode_block
 from calibfeed.contract.wire.recipes import refuse_unknown_fields
 from calibfeed.v1 import fetch_pb2, job_pb2
 from calibfeed_server.rpc.auth import admin_only
 from calibfeed_server.rpc.limits import OpenCalls
+from calibfeed_server.rpc.live_delivery import LiveFetch
 from calibfeed_server.runtime import logs, metrics
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.serving import shares
+from calibfeed_server.serving.claiming import Claiming, make_ask
 from calibfeed_server.serving.gathering import Sizes, check_extra_tensor, gather
 from calibfeed_server.serving.holds import Holds
-from calibfeed_server.serving.ledger.claims import Ask, Grant, Job, Ledger, Terms
+from calibfeed_server.serving.ledger.claims import Grant, Job, Ledger
+from calibfeed_server.serving.live import LiveReader
 from calibfeed_server.serving.orders import Orders
 from calibfeed_server.serving.shares import Indexes, Share
+from calibfeed_server.store.live.tables import LiveTables
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.readers import Opened
 from calibfeed_server.store.manifest import table_digest
@@ -33,22 +39,33 @@ _MOST_INLINE_ROWS = 16384
 
 class DeliveryRpcs:
     def __init__(
-        self, settings: Settings, cache: Cache, ledger: Ledger, streams: OpenCalls
+        self, settings: Settings, cache: Cache, live: LiveTables, ledger: Ledger, streams: OpenCalls
     ) -> None:
         self._settings = settings
         self._cache = cache
+        self._live = live
         self._orders = Orders()
         self._holds = Holds(cache, settings)
         self._ledger = ledger
+        self._claiming = Claiming(ledger, live)
         self._streams = streams
 
     async def Fetch(self, request: fetch_pb2.FetchRequest, context: Any) -> AsyncIterator[bytes]:
         plan, position = self._check_fetch(request)
         with self._streams:
             sizes = Sizes.for_stream(self._streams.count, dynamic=plan.dynamic)
+            if is_live_digest(request.digest):
+                table = await self._live.for_reader(request.dataset_id, request.digest)
+                _log_fetch(table.id, plan, position, context)
+                reader = LiveReader(self._settings, self._live, table)
+                call = LiveFetch(request, plan, table, reader, self._claiming, sizes)
+                async with contextlib.aclosing(call.messages(position)) as batches:
+                    async for message in batches:
+                        yield message
+                return
             async with self._cache.reading(request.dataset_id, request.digest) as opened:
-                plan.check_table(opened.table.num_rows, position.row_offset)
-                _log_fetch(opened, plan, position, context)
+                check_plan(plan, opened.manifest, self._settings.embedded, position.row_offset)
+                _log_fetch(opened.manifest["id"], plan, position, context)
                 share, opening = await self._choose(request, opened, plan, position)
                 vocab_size = opened.manifest["model"]["vocab_size"]
                 extras = set(request.extra_tensors)
@@ -100,7 +117,6 @@ class DeliveryRpcs:
 
     def _check_plan(self, message: fetch_pb2.Plan) -> Plan:
         plan = decode_fields(message, Plan)
-        plan.check_server(embedded=self._settings.embedded)
         self._settings.enforce("max_batch_size", plan.batch_size, f"batch_size={plan.batch_size}")
         return plan
 
@@ -147,30 +163,13 @@ class DeliveryRpcs:
     async def _claim(
         self, request: fetch_pb2.FetchRequest, opened: Opened, plan: Plan, position: Position
     ) -> Grant:
-        assert plan.job is not None
-        terms = Terms(
-            dataset_id=opened.manifest["id"],
-            digest=table_digest(opened.manifest),
-            dp_size=plan.dp_size,
-            batch_size=plan.batch_size,
-            order=plan.order,
-            batches=plan.batches(opened.table.num_rows),
-        )
-        ask = Ask(
-            job=plan.job,
-            task=plan.task,
-            epoch=position.epoch,
-            dp_rank=plan.dp_rank,
-            step=position.step,
-            count=request.max_batches,
-            terms=terms,
-            token=request.job_token,
-        )
-        grant = await self._ledger.claim(ask)
-        metrics.CLAIMS.inc(grant.new)
+        id, digest = opened.manifest["id"], table_digest(opened.manifest)
+        batches = plan.batches(opened.table.num_rows)
+        ask = make_ask(plan, position, request.max_batches, request.job_token, id, digest, batches)
+        grant = await self._claiming.claim(ask)
         group = (ask.task, ask.epoch, ask.dp_rank)
         if len(grant.batches) == ask.count:
-            self._holds.keep(ask.job, group, terms.dataset_id)
+            self._holds.keep(ask.job, group, id)
         else:
             self._holds.release(ask.job, group)
         return grant
@@ -184,10 +183,10 @@ def _summary(share: Share, lengths: Indexes, plan: Plan) -> fetch_pb2.Share:
     return fetch_pb2.Share(**asdict(shares.summarize(share, lengths, plan.batch_size)))
 
 
-def _log_fetch(opened: Opened, plan: Plan, position: Position, context: Any) -> None:
+def _log_fetch(id: str, plan: Plan, position: Position, context: Any) -> None:
     # A dynamic pass calls again for every few batches.
     level = logging.DEBUG if plan.dynamic and position.step else logging.INFO
-    fields = {"dataset": opened.manifest["id"], **vars(plan), **vars(position)}
+    fields = {"dataset": id, **vars(plan), **vars(position)}
     logs.event("fetch", level=level, **fields, caller=context.peer())
 
 

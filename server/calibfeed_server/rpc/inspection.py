@@ -1,6 +1,7 @@
 """The RPCs that show rows, and export and compare tables."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 from collections.abc import AsyncIterator, Iterator
@@ -14,11 +15,22 @@ from calibfeed.v1 import rows_pb2 as pb
 from calibfeed_server.rpc.limits import OpenCalls
 from calibfeed_server.runtime import logs
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.serving.decoded_rows import DecodedRow, choose_rows, decode_rows, decoder_of
+from calibfeed_server.serving.decoded_rows import (
+    DecodedRow,
+    Excerpt,
+    Readable,
+    choose_live_rows,
+    choose_rows,
+    decode_rows,
+    decoder_of,
+)
 from calibfeed_server.serving.diffs import Diff
 from calibfeed_server.serving.exports import export
+from calibfeed_server.serving.shares import Indexes
 from calibfeed_server.store.bundles.writing import write_bundle
+from calibfeed_server.store.live.tables import LiveTables
 from calibfeed_server.store.local.cache import Cache
+from calibfeed_server.store.local.live_link import StillOpen
 
 # Of each repeated field, in one message. Together they stay well below gRPC's 4 MiB.
 _MOST_ITEMS = 32_768
@@ -26,7 +38,10 @@ _MOST_CHARACTERS = 131_072
 
 
 class InspectionRpcs:
-    def __init__(self, settings: Settings, cache: Cache, streams: OpenCalls) -> None:
+    def __init__(
+        self, settings: Settings, cache: Cache, live: LiveTables, streams: OpenCalls
+    ) -> None:
+        self._live = live
         self._cache = cache
         self._streams = streams
         self._exports = OpenCalls(settings, "max_exports", "exports under way")
@@ -40,15 +55,33 @@ class InspectionRpcs:
         refuse_unknown_fields(request)
         source = request.source if request.HasField("source") else None
         with self._streams:
-            async with self._cache.reading(request.dataset_id, request.digest) as opened:
+            async with self._chosen_rows(request, source) as (opened, places, numbers):
 
                 def messages() -> Iterator[bytes]:
-                    rows = choose_rows(opened, request.indexes, source)
-                    for row in decode_rows(opened.table, rows, decoder_of(opened)):
-                        yield from _encode_row(row)
+                    decoded = decode_rows(opened.table, places, decoder_of(opened))
+                    for row, number in zip(decoded, numbers, strict=True):
+                        yield from _encode_row(dataclasses.replace(row, index=int(number)))
 
                 async for message in self._off_the_loop(opened.table.guarded(messages())):
                     yield message
+
+    @contextlib.asynccontextmanager
+    async def _chosen_rows(
+        self, request: pb.ReadRowsRequest, source: int | None
+    ) -> AsyncIterator[tuple[Readable, Indexes, Indexes]]:
+        """What holds the rows that are asked for, their places in it, and those in the table."""
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                reading = self._cache.reading(request.dataset_id, request.digest)
+                whole = await stack.enter_async_context(reading)
+                rows = await asyncio.to_thread(choose_rows, whole, request.indexes, source)
+                chosen: tuple[Readable, Indexes] = whole, rows
+            except StillOpen as live:
+                table = await self._live.get(live.id)
+                rows = choose_live_rows(table.num_rows, request.indexes, source)
+                held, places = await stack.enter_async_context(self._live.rows.taking(table, rows))
+                chosen = Excerpt(held, table.terms, await self._live.folder(table)), places
+            yield (*chosen, rows)
 
     async def Export(self, request: pb.ExportRequest, context: Any) -> AsyncIterator[bytes]:
         refuse_unknown_fields(request)

@@ -49,6 +49,7 @@ async def with_table_ids(recipe: Recipe, cache: Cache) -> AsyncIterator[Fixed]:
         for number, source in enumerate(recipe.all_sources):
             if (reference := table_in(source.path)) is not None:
                 if table := await opened(reference, needed=source.revision is None):
+                    ids[reference] = table.manifest["id"]  # A live id stands for its seal's.
                     _refuse_media(source, table)
                     if number < len(recipe.sources):  # The sample of `like` gives no rows.
                         notes += _compare_masks(source, table, recipe)

@@ -17,6 +17,7 @@ DAMAGED = Counter("calibfeed_damaged_tables", "Tables that failed their check.")
 RECEIVED_BYTES = Counter("calibfeed_received_bytes", "Bytes of uploads.")
 SENT_BYTES = Counter("calibfeed_sent_bytes", "Bytes of batches.")
 STREAMS = Gauge("calibfeed_streams", "Fetch and ReadRows streams that are open.")
+PUT_ROWS = Counter("calibfeed_put_rows", "Rows added to live tables.")
 CLAIMS = Counter("calibfeed_claims", "Batches claimed in dynamic layouts.")
 CALLS = Counter("calibfeed_calls", "Calls that ended, by status.", ["method", "code"])
 LATENCY = Histogram(

@@ -81,6 +81,9 @@ class Settings:
     job_idle_seconds: float = setting(
         86400.0, "period", "A dynamic job is forgotten after so long without a request."
     )
+    live_idle_seconds: float = setting(
+        3600.0, "period", "Readers of a live table get an error after so long without a put."
+    )
 
     store: str | None = setting(
         None, "text", "s3://BUCKET/PREFIX, where replicas share tables, uploads and revisions."
@@ -118,7 +121,8 @@ class Settings:
     max_audio_seconds: float = setting(600.0, "period", "One clip's length.")
     max_seq_len: int = setting(4 * 1024**2, "count", "A recipe's seq_len.")
     max_table_bytes: int = setting(128 * GIB, "bytes", "One table.")
-    max_named_bytes: int = setting(50 * GIB, "bytes", "Named, imported and sealed tables together.")
+    max_named_bytes: int = setting(50 * GIB, "bytes", "Named, imported, live and sealed tables.")
+    max_put_bytes: int = setting(256 * MIB, "bytes", "One put, as records and as rows.")
     max_batch_size: int = setting(65536, "count", "Rows in one batch.")
     max_build_seconds: float = setting(86400.0, "period", "One build's time.")
     max_stall_seconds: float = setting(3600.0, "period", "One build's time without progress.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,13 +13,15 @@ from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.plurals import counted
 from calibfeed.contract.wire.packed import decode_row
 from calibfeed_server.store.local.readers import Opened
-from calibfeed_server.store.table import Table
+from calibfeed_server.store.table import Rows
 
 if TYPE_CHECKING:
     from calibfeed_server.pipeline.tokenizer.decoding import Decoder, Piece
 
 # A loaded tokenizer takes up to a few hundred megabytes. Only the inspection thread uses these.
 _decoders: LRUCache[str, "Decoder"] = LRUCache(maxsize=2)
+
+_MOST_LIVE_ROWS = 1024
 
 TensorInfo = tuple[str, str, tuple[int, ...]]
 
@@ -34,7 +37,19 @@ class DecodedRow:
     tensors: list[TensorInfo]
 
 
-def decoder_of(opened: Opened) -> "Decoder | None":
+@dataclass(frozen=True)
+class Excerpt:
+    """Some rows of a live table, with what lists and holds the copy of its tokenizer."""
+
+    table: Rows
+    manifest: dict[str, Any]
+    folder: Path
+
+
+Readable = Opened | Excerpt
+
+
+def decoder_of(opened: Readable) -> "Decoder | None":
     """The decoder for a table, or None if the table has no copy of its tokenizer."""
     # Imported here, so that a server which only feeds never loads `tokenizers`.
     from calibfeed_server.pipeline.tokenizer.decoding import TOKENIZER_FILE, Decoder
@@ -57,15 +72,27 @@ def choose_rows(opened: Opened, indexes: Sequence[int], source: int | None) -> N
         raise InvalidRequest(
             f"There is no source {source}. The table's are numbered 0 to {len(sources) - 1}."
         )
-    if indexes and (last := max(indexes)) >= len(rows):
-        has = counted(len(rows), "row")
-        raise InvalidRequest(f"{whose} has {has}, from 0, so there is no row {last}.")
+    _check_within(indexes, len(rows), whose)
     return rows[np.array(indexes, np.int64)] if indexes else rows
 
 
-def decode_rows(
-    table: Table, rows: NDArray[Any], decoder: "Decoder | None"
-) -> Iterator[DecodedRow]:
+def choose_live_rows(count: int, indexes: Sequence[int], source: int | None) -> NDArray[Any]:
+    """`choose_rows` for a live table, whose rows are copied and so must be few."""
+    if source or not 0 < len(indexes) <= _MOST_LIVE_ROWS:
+        raise InvalidRequest(
+            f"A live table has only source 0, and shows 1 to {_MOST_LIVE_ROWS:,} rows a call."
+        )
+    _check_within(indexes, count, "The live table")
+    return np.array(indexes, np.int64)
+
+
+def _check_within(indexes: Sequence[int], count: int, whose: str) -> None:
+    if indexes and (last := max(indexes)) >= count:
+        has = counted(count, "row")
+        raise InvalidRequest(f"{whose} has {has}, from 0, so there is no row {last}.")
+
+
+def decode_rows(table: Rows, rows: NDArray[Any], decoder: "Decoder | None") -> Iterator[DecodedRow]:
     for index in map(int, rows):
         ids = table.input_ids[index].tolist()
         mask = [] if table.loss_mask is None else table.loss_mask[index].tolist()

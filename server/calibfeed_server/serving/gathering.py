@@ -10,7 +10,7 @@ from calibfeed.contract.options import one_of
 from calibfeed.contract.wire.blocks import MESSAGE_BYTES, Block, Tensor
 from calibfeed.contract.wire.packed import PACKED
 from calibfeed_server.serving.shares import Indexes, Share
-from calibfeed_server.store.table import Ragged, Table
+from calibfeed_server.store.table import Ragged, Rows
 
 check_extra_tensor = one_of("row_id", "is_repeat", "segments")
 
@@ -43,7 +43,7 @@ class Sizes:
 
 
 def gather(
-    table: Table,
+    table: Rows,
     share: Share,
     batch_size: int,
     extras: Collection[str],
@@ -76,7 +76,7 @@ def _whole_batches(start: int, ends: Indexes, room: int, batch_size: int, total:
 
 
 def _tensors(
-    table: Table, share: Share, extras: Collection[str], id_type: np.dtype[Any]
+    table: Rows, share: Share, extras: Collection[str], id_type: np.dtype[Any]
 ) -> dict[str, Tensor]:
     rows = share.rows
     tensors = {"input_ids": _take(table.input_ids, rows, id_type)}

@@ -1,7 +1,7 @@
 """The names of tables, and their tags. Every change is atomic, across processes and replicas.
 
 A name stands for an id. These calls do not ask whether a table has that id, since it may be a live
-table's; `Cache.exists` says. `naming.py` has the rules for what callers may ask.
+table's. `naming.py` has the rules for what callers may ask.
 """
 
 import asyncio

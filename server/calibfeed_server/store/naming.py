@@ -5,11 +5,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from calibfeed.contract.errors import InvalidRequest, NotFound
+from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.names import MOST_NAMES, MOST_TAGS, check_name, check_tags
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.catalog import Catalog
 from calibfeed_server.store.local.cache import Cache
+from calibfeed_server.store.local.live_link import StillOpen
 from calibfeed_server.store.local.tables import Size
 
 
@@ -54,37 +55,52 @@ class Naming:
     async def label(self, id: str, labels: Labels) -> Catalog:
         """Gives a table all of these labels or none. Returns all names and tags after that."""
         async with contextlib.AsyncExitStack() as stack:
+            is_live = False
             try:  # It is held, so that it is not evicted just before it has its name.
                 await stack.enter_async_context(self._cache.reading(id))
-            except NotFound:
-                if not await self._cache.exists(id):
-                    raise
-            _, after = await self._cache.names.update(functools.partial(self._change, id, labels))
-            if labels.names:
+            except StillOpen:
+                is_live = True
+            change = functools.partial(self._change, id, labels, await self._live_sizes())
+            _, after = await self._cache.names.update(change)
+            if labels.names and not is_live:
                 await self._cache.ensure_shared(id)
         return after
 
-    def _change(self, id: str, labels: Labels, now: Catalog) -> Catalog:
+    def _change(self, id: str, labels: Labels, live: dict[str, Size], now: Catalog) -> Catalog:
         changed = labels.applied(now, id, f"The table {id} stays in the cache under its id.")
         if id in changed.named and id not in now.named:
-            self._check_room(now, changed, {})
+            self._check_room(now, changed, live, {})
         return changed
 
     async def check_import(self, id: str, size: int, labels: Labels) -> None:
         """Raises if a permanent table of this size could not be kept, or not have these labels."""
         now = await self._cache.names.read()
         changed = labels.applied(now, id, "Nothing was imported.")
-        await self._cache.in_thread(self._check_room, now, changed, {id: Size(size, True)})
+        live, added = await self._live_sizes(), {id: Size(size, True)}
+        await self._cache.in_thread(self._check_room, now, changed, live, added)
 
-    def _check_room(self, before: Catalog, after: Catalog, added: dict[str, Size]) -> None:
+    async def kept_bytes(self, but: str) -> int:
+        """The size of all tables that cannot be evicted, but for one."""
+        sizes = await self._cache.in_thread(self._cache.sizes) | await self._live_sizes()
+        sizes.pop(but, None)
+        return _kept_bytes(await self._cache.names.read(), sizes)
+
+    def check_kept(self, kept: int) -> None:
+        what = f"The size of all named, imported, live and sealed tables, at {kept:,} bytes,"
+        self._settings.enforce("max_named_bytes", kept, what)
+        self._settings.enforce("store_size" if self._settings.store else "cache_size", kept, what)
+
+    async def _live_sizes(self) -> dict[str, Size]:
+        sizes = await self._cache.live.sizes() if self._cache.live else {}
+        return {id: Size(size, True) for id, size in sizes.items()}
+
+    def _check_room(
+        self, before: Catalog, after: Catalog, live: dict[str, Size], added: dict[str, Size]
+    ) -> None:
         """Refuses a change that takes what cannot be evicted past a limit, or further past it."""
-        sizes = self._cache.sizes()
-        kept = _kept_bytes(after, sizes | added)
-        if kept > _kept_bytes(before, sizes):
-            what = f"The size of all named, imported and sealed tables, at {kept:,} bytes,"
-            self._settings.enforce("max_named_bytes", kept, what)
-            whole = "store_size" if self._settings.store else "cache_size"
-            self._settings.enforce(whole, kept, what)
+        sizes = self._cache.sizes() | live
+        if (kept := _kept_bytes(after, sizes | added)) > _kept_bytes(before, sizes):
+            self.check_kept(kept)
 
 
 def _kept_bytes(catalog: Catalog, sizes: dict[str, Size]) -> int:

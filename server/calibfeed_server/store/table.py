@@ -162,7 +162,27 @@ class Ragged:
         return self.values[start : start + self.lengths[row]]
 
 
-class Table:
+class Rows:
+    """Rows that can be served, column by column."""
+
+    def __init__(
+        self, columns: dict[str, Ragged], source: NDArray[np.int32], *, has_tensors: bool
+    ) -> None:
+        self.num_rows = len(source)
+        self.input_ids = columns["input_ids"]
+        self.loss_mask = columns.get("loss_mask")
+        self.packed = columns[PACKED] if has_tensors else None
+        self.segments = columns["segments"]
+        self.record_files = columns["record_files"]
+        self.record_indexes = columns["record_indexes"]
+        self.source = source
+
+    def guarded(self, messages: Iterator[T]) -> Iterator[T]:
+        """Passes on messages made from these rows. Rows in memory need no guard."""
+        return messages
+
+
+class Table(Rows):
     """A read-only table. It stays whole while it is referenced, even if its file is removed."""
 
     def __init__(self, path: Path) -> None:
@@ -171,20 +191,13 @@ class Table:
         self._opened_as = self._state()
         self._buffer = pa.py_buffer(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ))
         self.arrow = pa.ipc.open_file(self._buffer).read_all()
-        self.num_rows: int = self.arrow.num_rows
-        self.input_ids = self._ragged("input_ids")
-        columns = self.arrow.schema.names
-        self.loss_mask = self._ragged("loss_mask") if "loss_mask" in columns else None
-        packed = self._ragged(PACKED) if PACKED in columns else None
-        # None unless a row has tensors beside its tokens.
-        self.packed = packed if packed is not None and packed.lengths.any() else None
-        self.segments = self._ragged("segments")
-        self.record_files = self._ragged("record_files")
-        self.record_indexes = self._ragged("record_indexes")
-        self.source: NDArray[np.int32] = _joined(
+        columns = {name: self._ragged(name) for name in _LISTS if name in self.arrow.schema.names}
+        source = _joined(
             [np.frombuffer(c.buffers()[1], np.int32, len(c)) for c in self.arrow["source"].chunks],
             np.int32,
         )
+        has_tensors = PACKED in columns and bool(columns[PACKED].lengths.any())
+        super().__init__(columns, source, has_tensors=has_tensors)
 
     def guarded(self, messages: Iterator[T]) -> Iterator[T]:
         """Passes on messages made from this table, and raises if its file has been written to.

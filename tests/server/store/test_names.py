@@ -64,14 +64,9 @@ def test_a_named_table_is_not_evicted_until_it_loses_its_name(cache):
 
 
 def test_a_name_may_stand_for_a_table_outside_the_cache(cache):
-    async def is_live(id):
-        return id == C
-
-    cache.other_tables.append(is_live)
     run(cache.names.create("rollouts", C))
     run(cache.gc(0))
     assert run(cache.expand("rollouts")) == C
-    assert (run(cache.exists(C)), run(cache.exists(B))) == (True, False)
 
 
 @pytest.mark.parametrize(

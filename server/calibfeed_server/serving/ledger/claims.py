@@ -26,7 +26,7 @@ class Terms:
     dp_size: int
     batch_size: int
     order: str
-    batches: int
+    batches: int  # 0 for a live table.
 
     def fits(self, held: "Terms") -> bool:
         """Whether batches mean the same. The id counts only if its recipe's seed shuffles them."""
@@ -51,6 +51,11 @@ class Ask:
     count: int  # The group's steps from `step` on.
     terms: Terms
     token: str  # The newest that this rank was given; empty if it has none.
+    available: int | None = None  # How many batches there are so far, if not all of `terms`.
+
+    @property
+    def claimable(self) -> int:
+        return self.terms.batches if self.available is None else self.available
 
 
 @dataclass(frozen=True)
@@ -125,17 +130,23 @@ def lost(ask: Ask) -> NotFound:
     )
 
 
-def other_terms(ask: Ask, held: Terms) -> InvalidRequest:
+class OtherTerms(InvalidRequest):
+    held: Terms
+
+
+def other_terms(ask: Ask, held: Terms) -> OtherTerms:
     differences = [
         f"{name} is {value!r} in the job and {getattr(ask.terms, name)!r} here"
         for name, value in asdict(held).items()
         if name != "batches" and value != getattr(ask.terms, name)
     ]
-    return InvalidRequest(
+    refusal = OtherTerms(
         f"Task {ask.task!r} of job {ask.job!r} runs with other parameters: "
         f"{'; '.join(differences)}. Pass the job's, choose another job name, or remove it with "
         "`calibfeed jobs --remove NAME`."
     )
+    refusal.held = held
+    return refusal
 
 
 def full(ask: Ask, settings: Settings) -> LimitExceeded:

@@ -148,7 +148,7 @@ def _claim(database: sqlite3.Connection, ask: Ask, last: str, settings: Settings
         (*group, ask.step, ask.count),
     )
     held = [batch for (batch,) in rows]
-    new = range(claimed, min(claimed + ask.count - len(held), ask.terms.batches))
+    new = range(claimed, min(claimed + ask.count - len(held), ask.claimable))
     if not new:
         return Grant(token, held, 0)
     continues = _series_end(database, ask.job, last) == last

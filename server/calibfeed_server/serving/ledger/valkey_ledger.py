@@ -111,7 +111,7 @@ class ValkeyLedger(Ledger):
         idle = min(self._settings.job_idle_seconds, _LONGEST_IDLE_SECONDS)
         arguments: list[str | int] = [
             *(FORMAT_VERSION, ask.job, ask.task, ask.epoch, ask.dp_rank, ask.terms.to_json()),
-            *(ask.token, ask.step, ask.count, ask.terms.batches),
+            *(ask.token, ask.step, ask.count, ask.claimable),
             *(max(1, round(1000 * idle)), self._settings.max_jobs),
             *(last, tokens.shifted(last, 1), tokens.shifted(last, 1 - tokens.KEPT), tokens.first()),
         ]

@@ -2,6 +2,7 @@
 
 calibfeed.json   the folder's format version
 names.json       the names and tags of the tables
+live/            live tables
 tables/ID/       manifest.json, the files that it lists, and `pinned` if it is pinned or permanent
 uploads/DIGEST   callers' files and downloads
 memo/            resolved revisions and tokenizer fingerprints
@@ -17,12 +18,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from calibfeed.contract.errors import InvalidRequest, NotFound
+from calibfeed.contract.live import is_live_digest
 from calibfeed.contract.names import check_reference, is_name
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store import locks, origins
 from calibfeed_server.store import manifest as manifests
 from calibfeed_server.store.local.catalog_file import LocalCatalog
 from calibfeed_server.store.local.eviction import Collected, Evictor
+from calibfeed_server.store.local.live_link import LiveLink, StillOpen
 from calibfeed_server.store.local.memo import Memo
 from calibfeed_server.store.local.readers import Opened, Readers
 from calibfeed_server.store.local.tables import Entry, Size, Tables, expand_prefix, is_whole_id
@@ -47,8 +50,7 @@ class Cache:
         self.tables = Tables(self.root / "tables", self.root / "damaged", self.scratch)
         self._catalog = LocalCatalog(self.root, self.scratch)
         self.names = Names(self._catalog, self.in_thread)
-        # Each says whether it has a table with an id, outside `tables/`. Names may stand for these.
-        self.other_tables: list[Callable[[str], Awaitable[bool]]] = []
+        self.live: LiveLink | None = None  # A server sets it. A worker's cache needs none.
         self.locks = self.root / "locks"
         self._settings = settings
         self.readers = Readers(self.tables)
@@ -77,29 +79,30 @@ class Cache:
         """The whole id that a reference stands for. Its table may not exist."""
         if not is_name(check_reference(reference)):
             whole = is_whole_id(reference)
-            return reference if whole else expand_prefix(reference, await self._ids())
+            return reference if whole else expand_prefix(reference, await self._all_ids())
         if id := await self.names.lookup(reference):
             return id
         raise NotFound(f"No table is named {reference!r}. `calibfeed ls` lists the names.")
 
+    async def _all_ids(self) -> list[str]:
+        return await self._ids() + (await self.live.ids() if self.live else [])
+
     async def _ids(self) -> list[str]:
         return self.tables.ids()
-
-    async def exists(self, id: str) -> bool:
-        """Whether any table has this id, be it one of `other_tables`."""
-        return await self._has(id) or any([await has(id) for has in self.other_tables])
-
-    async def _has(self, id: str) -> bool:
-        return self.tables.folder(id).exists()
 
     @contextlib.asynccontextmanager
     async def reading(self, reference: str, digest: str = "") -> AsyncIterator[Opened]:
         """Opens a verified table, and keeps it from eviction. No `digest` accepts any."""
         id = await self.expand(reference)
         async with contextlib.AsyncExitStack() as stack:
-            async with self._explaining_absence(id):
-                opened = await stack.enter_async_context(self._opened(id))
-            if digest and digest != (own := manifests.table_digest(opened.manifest)):
+            opened = await self._or_sealed(
+                id, lambda id: stack.enter_async_context(self._opened(id))
+            )
+            if (
+                digest
+                and not is_live_digest(digest)
+                and digest != (own := manifests.table_digest(opened.manifest))
+            ):
                 cause = "it was built again and differs. Prepare it again"
                 if kind := origins.kind_of(opened.manifest):
                     cause = f"it was {kind} with other rows. Open it again by its name or id"
@@ -110,6 +113,19 @@ class Cache:
 
     def _opened(self, id: str) -> contextlib.AbstractAsyncContextManager[Opened]:
         return self.readers.reading(id)
+
+    async def _or_sealed(self, id: str, use: Callable[[str], Awaitable[T]]) -> T:
+        """Uses the table of this id, or the one that a live table of this id has become."""
+        try:
+            async with self._explaining_absence(id):
+                return await use(id)
+        except NotFound:
+            is_open = self.live and await self.live.is_open(id)  # First, since a seal ends this.
+            if self.live and (sealed := await self.live.sealed_as(id)):
+                return await self._or_sealed(sealed, use)
+            if is_open:
+                raise StillOpen(id) from None
+            raise
 
     @contextlib.asynccontextmanager
     async def _explaining_absence(self, id: str) -> AsyncIterator[None]:
@@ -132,8 +148,11 @@ class Cache:
 
     async def describe(self, reference: str) -> Entry:
         id = await self.expand(reference)
-        async with self._explaining_absence(id):
-            return await self._entry(id)
+        try:
+            return await self._or_sealed(id, self._entry)
+        except StillOpen:
+            assert self.live
+            return await self.live.entry(id) or await self._or_sealed(id, self._entry)
 
     async def _entry(self, id: str) -> Entry:
         return await asyncio.to_thread(self.tables.entry, id)

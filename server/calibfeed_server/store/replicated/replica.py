@@ -47,7 +47,7 @@ class ReplicaCache(Cache):
 
     def __init__(self, settings: Settings) -> None:
         assert settings.store
-        self._store = ObjectStore(settings.store)
+        self.store = self._store = ObjectStore(settings.store)
         super().__init__(settings)
         self.memo = ReplicaMemo(self.memo.root, self.scratch, self._store)
         self.uploads = ReplicaUploads(self.uploads.root, self.scratch, settings, self._store)
@@ -120,9 +120,6 @@ class ReplicaCache(Cache):
     async def _ids(self) -> list[str]:
         stored = [id for id, listed in (await self._listing()).items() if listed.exists]
         return stored + self.tables.ids()
-
-    async def _has(self, id: str) -> bool:
-        return await super()._has(id) or await self.in_thread(self._store.has, id)
 
     async def _listing(self, id: str = "") -> dict[str, Listed]:
         return await self.in_thread(self._store.listing, id)

@@ -1,0 +1,87 @@
+"""Live tables: producers and readers beside TransferQueue, a reader's wait, and many parts."""
+
+import json
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import calibfeed
+from benchmarks import builds
+from benchmarks.processes import Process, program
+from benchmarks.programs.exchange import ROWS, rows_of
+from benchmarks.programs.stopwatch import TOKENIZER
+from benchmarks.results import Figure, Row
+from benchmarks.run import ROOT, Run
+
+_TIMED_PUTS = 10
+
+
+def measure(run: Run) -> Iterator[Row]:
+    # The first queue warms both sides up.
+    job = {"puts": run.size(100), "queues": [f"queue-{n}" for n in range(1 + run.repeats)]}
+    with run.scratch() as folder:
+        with builds.ready_server(folder) as server:
+            side = program("with_live_table", job | {"server": server.address}, folder)
+            ours = _rates("calibfeed", side)
+            client = calibfeed.Client(server.address)
+            rows = [_waiting(client, run), _growing(client, run)]
+        other = None if run.quick else _rates("TransferQueue", _transfer_queue(job, folder))
+    yield Row("Two producers and two readers", ours, other, bound=5)
+    yield from rows
+
+
+def _rates(name: str, side: Process) -> Figure:
+    with side:
+        rates = json.loads(side.line("result "))
+        side.wait()
+    return Figure(name, "M tokens/s", [rate / 1e6 for rate in rates[1:]])
+
+
+def _transfer_queue(job: dict[str, Any], folder: Path) -> Process:
+    python = ROOT / ".envs" / "transfer-queue" / "bin" / "python"
+    command = [ROOT / "tests" / "ray" / "run", python, "-m"]
+    command += ["benchmarks.programs.with_transfer_queue", json.dumps(job)]
+    return Process(list(map(str, command)), folder, RAY_USAGE_STATS_ENABLED="0")
+
+
+def _waiting(client: calibfeed.Client, run: Run) -> Row:
+    """Both times count from the start of the put."""
+    writer, rows = client.writer("waiting", tokenizer=TOKENIZER), rows_of(0)
+    batches = iter(client.dataset("waiting").loader(layout="strided", batch_size=ROWS))
+    arrival, put = Figure("the reader has them", "ms", []), Figure("the put returns", "ms", [])
+    with ThreadPoolExecutor(1) as reader:
+        for _ in range(run.size(10 * _TIMED_PUTS)):
+            read = reader.submit(lambda: (next(batches), time.perf_counter()))
+            time.sleep(0.02)
+            started = time.perf_counter()
+            writer.put(rows)
+            put.values.append(1000 * (time.perf_counter() - started))
+            batch, arrived = read.result()
+            arrival.values.append(1000 * (arrived - started))
+            if not batch["input_ids"].equal(rows):
+                raise AssertionError("The reader did not get the rows that were put.")
+    return Row("A put's rows for a waiting reader", arrival, put, "at most", 2)
+
+
+def _growing(client: calibfeed.Client, run: Run) -> Row:
+    """Times puts into two tables in turn. Only the timed ones are of full size."""
+    rows, many = rows_of(0), 20 if run.quick else 10_000
+
+    def filled(name: str, parts: int) -> Any:
+        writer = client.writer(name, tokenizer=TOKENIZER)
+        for _ in range(parts):
+            writer.put(rows[:1, :8])
+        return writer
+
+    large = filled("many-parts", many)
+    figures = Figure(f"{many:,} parts", "ms", []), Figure("10 parts", "ms", [])
+    for repeat in range(2 * run.repeats):
+        small = filled(f"few-parts-{repeat}", 10)
+        for _ in range(_TIMED_PUTS):
+            for writer, figure in zip((large, small), figures, strict=True):
+                started = time.perf_counter()
+                writer.put(rows)
+                figure.values.append(1000 * (time.perf_counter() - started))
+    return Row("A put, by the size of its table", *figures, "at most", 1)

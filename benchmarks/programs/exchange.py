@@ -1,0 +1,62 @@
+"""Two producers and two readers of one queue of rows, each in a process of its own.
+
+A side's module gives `Producer` and `Reader`. This needs only torch.
+"""
+
+import json
+import multiprocessing
+import time
+from typing import Any
+
+import torch
+
+ROWS, SEQ_LEN = 64, 2048
+EACH = 2
+
+
+def rows_of(producer: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(producer)
+    return torch.randint(100, 49_000, (ROWS, SEQ_LEN), generator=generator)
+
+
+def _produce(kind: Any, job: dict[str, Any], number: int, start: Any, _: Any) -> None:
+    rows = rows_of(number)
+    for queue in job["queues"]:
+        producer = kind(job, queue)
+        start.wait()
+        for _ in range(job["puts"]):
+            producer.put(rows)
+
+
+def _read(kind: Any, job: dict[str, Any], number: int, start: Any, done: Any) -> None:
+    for queue in job["queues"]:
+        reader = kind(job, queue, number)
+        start.wait()
+        # Each reads as many batches as one producer puts. The last column shows which rows came.
+        ends = [reader.next()[:, -1].clone() for _ in range(job["puts"])]
+        done.put((time.monotonic(), torch.cat(ends).tolist()))
+
+
+def measure(producer: Any, reader: Any, job: dict[str, Any]) -> None:
+    """Prints each queue's tokens a second, from the first put to the last batch."""
+    context = multiprocessing.get_context("spawn")
+    start, done = context.Barrier(2 * EACH + 1), context.Queue()
+    processes = [
+        context.Process(target=work, args=(kind, job, number, start, done), daemon=True)
+        for work, kind in ((_produce, producer), (_read, reader))
+        for number in range(EACH)
+    ]
+    for process in processes:
+        process.start()
+    expected = sorted(
+        job["puts"] * [end for n in range(EACH) for end in rows_of(n)[:, -1].tolist()]
+    )
+    rates = []
+    for _ in job["queues"]:
+        start.wait(600)
+        began = time.monotonic()
+        times, ends = zip(*(done.get(timeout=600) for _ in range(EACH)), strict=True)
+        if sorted(end for each in ends for end in each) != expected:
+            raise AssertionError("The readers did not get the rows that were put.")
+        rates.append(len(expected) * SEQ_LEN / (max(times) - began))
+    print("result", json.dumps(rates), flush=True)

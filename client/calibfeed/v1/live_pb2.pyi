@@ -1,0 +1,74 @@
+from calibfeed.v1 import dataset_pb2 as _dataset_pb2
+from calibfeed.v1 import recipe_pb2 as _recipe_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class OpenWriterRequest(_message.Message):
+    __slots__ = ("name", "recipe")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    recipe: _recipe_pb2.Recipe
+    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[_recipe_pb2.Recipe, _Mapping]] = ...) -> None: ...
+
+class OpenWriterResponse(_message.Message):
+    __slots__ = ("missing", "live_id", "sealed")
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    LIVE_ID_FIELD_NUMBER: _ClassVar[int]
+    SEALED_FIELD_NUMBER: _ClassVar[int]
+    missing: _dataset_pb2.MissingFiles
+    live_id: str
+    sealed: bool
+    def __init__(self, missing: _Optional[_Union[_dataset_pb2.MissingFiles, _Mapping]] = ..., live_id: _Optional[str] = ..., sealed: bool = ...) -> None: ...
+
+class PutRequest(_message.Message):
+    __slots__ = ("live_id", "key", "source", "lines", "tokens")
+    LIVE_ID_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    LINES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    live_id: str
+    key: str
+    source: _recipe_pb2.Source
+    lines: bytes
+    tokens: bytes
+    def __init__(self, live_id: _Optional[str] = ..., key: _Optional[str] = ..., source: _Optional[_Union[_recipe_pb2.Source, _Mapping]] = ..., lines: _Optional[bytes] = ..., tokens: _Optional[bytes] = ...) -> None: ...
+
+class PutResponse(_message.Message):
+    __slots__ = ("report_json", "first_row", "repeated")
+    REPORT_JSON_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    REPEATED_FIELD_NUMBER: _ClassVar[int]
+    report_json: str
+    first_row: int
+    repeated: bool
+    def __init__(self, report_json: _Optional[str] = ..., first_row: _Optional[int] = ..., repeated: bool = ...) -> None: ...
+
+class ListPutsRequest(_message.Message):
+    __slots__ = ("live_id",)
+    LIVE_ID_FIELD_NUMBER: _ClassVar[int]
+    live_id: str
+    def __init__(self, live_id: _Optional[str] = ...) -> None: ...
+
+class ListPutsResponse(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, keys: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SealRequest(_message.Message):
+    __slots__ = ("live_id",)
+    LIVE_ID_FIELD_NUMBER: _ClassVar[int]
+    live_id: str
+    def __init__(self, live_id: _Optional[str] = ...) -> None: ...
+
+class SealResponse(_message.Message):
+    __slots__ = ("dataset",)
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    dataset: _dataset_pb2.Dataset
+    def __init__(self, dataset: _Optional[_Union[_dataset_pb2.Dataset, _Mapping]] = ...) -> None: ...

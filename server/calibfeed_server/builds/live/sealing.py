@@ -1,0 +1,90 @@
+"""The seal: ends a live table, and joins its parts into an ordinary table.
+
+Each step may be repeated, so a seal that a killed server left half done is finished by the next.
+"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from calibfeed.contract.errors import NotEnoughData
+from calibfeed_server.builds.build import BuildTools
+from calibfeed_server.builds.live.putting import turn
+from calibfeed_server.runtime import logs
+from calibfeed_server.runtime.settings import Settings
+from calibfeed_server.store.digests import file_digest, json_digest
+from calibfeed_server.store.live import parts
+from calibfeed_server.store.live.parts import Put
+from calibfeed_server.store.live.rows import part_rows
+from calibfeed_server.store.live.table import LiveTable
+from calibfeed_server.store.live.tables import LiveTables, as_own_source
+from calibfeed_server.store.local.tables import ID_LENGTH, Entry
+from calibfeed_server.store.record_hashes import hashes_writer
+from calibfeed_server.store.scratch import closed_in_thread
+from calibfeed_server.store.table import TABLE_FILE, TableWriter
+
+
+class Sealer:
+    def __init__(self, settings: Settings, tools: BuildTools, live: LiveTables) -> None:
+        self._settings = settings
+        self._tools, self._cache = tools, tools.cache
+        self._live = live
+
+    async def seal(self, table: LiveTable) -> Entry:
+        def refuse_empty() -> None:
+            if not table.num_rows:
+                raise NotEnoughData(
+                    f"The live table {table.terms['name']!r} has no rows, so it stays open. Put "
+                    "some first, or remove it with `calibfeed rm`."
+                )
+
+        async with turn(self._settings, self._tools, table):
+            await table.add(Put(None, time.time()), b"", refuse_empty)
+        async with self._tools.leases.hold(f"seal-{table.id}", lambda: None):
+            await table.refresh()
+            if (id := table.sealed_as) is None:
+                id = await self._publish(table)
+                await self._cache.in_thread(table.history.record_seal, table.terms, table.puts, id)
+                logs.event("sealed", dataset=id, live_id=table.id, rows=table.num_rows)
+            await self._cache.names.move_all(table.id, id)
+            await self._cache.in_thread(table.history.clear)
+            await table.refresh()
+        await self._cache.make_room(keep=id)
+        return await self._cache.describe(id)
+
+    async def _publish(self, table: LiveTable) -> str:
+        facts, files = await self._live.facts(table), await self._live.folder(table)
+        async with closed_in_thread(self._cache.scratch.folder()) as scratch:
+            folder = scratch / "table"
+            digest = await self._cache.in_thread(self._join, table, files, folder)
+            identity = _identity(facts["identity"], digest)
+            id = json_digest(identity)[:ID_LENGTH]
+            own = {"id": id, "created": time.time(), "identity": identity}
+            own |= {"recipe": as_own_source(facts["recipe"], id), "origin": {"kind": "sealed"}}
+            await self._cache.publish(folder, facts | own)
+        return id
+
+    def _join(self, table: LiveTable, files: Path, folder: Path) -> str:
+        """Writes the table's files into a new folder, a part at a time. Returns its digest."""
+        terms, path = table.terms, folder / TABLE_FILE
+        folder.mkdir()
+        for name in terms["copies"]:
+            (folder / name).write_bytes((files / name).read_bytes())
+        masked, packed = terms["recipe"]["loss_mask"] is not None, terms["is_processor"]
+        with (
+            TableWriter(path, self._settings, loss_mask=masked, packed=packed) as writer,
+            hashes_writer(folder) as write_hashes,
+        ):
+            for number, put in enumerate(table.puts):
+                if put.report["rows"]:
+                    name = parts.part_name(table.id, number)
+                    if (body := parts.read_body(table.history.shelf, name, put)) is None:
+                        raise parts.damaged(name)
+                    writer.extend(part_rows(table, number, body))
+                    write_hashes(bytes(body[put.table_bytes :]))
+        return file_digest(path)
+
+
+def _identity(live: dict[str, Any], digest: str) -> dict[str, Any]:
+    """Only the rows and their tokenizer count: not the name, the keys, or where a put ended."""
+    return live | {"sources": [{"data": {"sealed": digest}}], "options": {}}

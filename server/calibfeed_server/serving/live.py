@@ -1,0 +1,92 @@
+"""A reader of a live table: which of its batches are full, and the wait for more."""
+
+import time
+from collections.abc import AsyncIterator, Collection
+from dataclasses import replace
+
+import numpy as np
+
+from calibfeed.contract.errors import Unavailable
+from calibfeed.contract.plan import Plan, Position
+from calibfeed.contract.wire.blocks import Block, Tensor
+from calibfeed_server.runtime.settings import Settings
+from calibfeed_server.serving.gathering import Sizes, gather
+from calibfeed_server.serving.shares import Indexes, Share
+from calibfeed_server.store.live.table import LiveTable
+from calibfeed_server.store.live.tables import LiveTables
+
+
+def strided_part(plan: Plan, position: Position, most: int, rows: int, ended: bool) -> Share:
+    """Up to `most` batches of a strided share, from `position`, that no later put can change.
+
+    After the end they are those of a static share of the same rows.
+    """
+    size, offset = plan.batch_size, min(position.row_offset, rows)
+    own = len(range(offset + plan.dp_rank, rows, plan.dp_size))
+    # A batch of tail="drop" is kept only if every other share has its batch of that step.
+    ready = plan.share_rows(rows - offset) if ended or plan.tail == "drop" else own // size * size
+    start = min(position.step * size, ready)
+    places = np.arange(start, min(start + most * size, ready))
+    chosen = (offset + plan.dp_rank + plan.dp_size * places) % max(rows, 1)
+    return Share(chosen, int((places >= own).sum()))
+
+
+def full_batches(plan: Plan, table: LiveTable) -> int:
+    """How many batches a dynamic job may claim now. A short one waits for the end."""
+    return plan.batches(table.num_rows) if table.ended else table.num_rows // plan.batch_size
+
+
+def claimed_part(batch_size: int, batches: list[int], rows: int) -> Share:
+    chosen = (np.array(batches, np.int64)[:, None] * batch_size + np.arange(batch_size)).ravel()
+    return Share(chosen[chosen < rows])
+
+
+class LiveReader:
+    """One Fetch call on a live table."""
+
+    def __init__(self, settings: Settings, live: LiveTables, table: LiveTable) -> None:
+        self._settings = settings
+        self._live = live
+        self._table = table
+
+    async def wait_beyond(self, version: int) -> bool:
+        """Waits for a put or the end. False if the call should end, and the caller ask again.
+
+        That is after a heartbeat's time, since proxies cut a silent call, and when draining.
+        """
+        table, idle = self._table, self._settings.live_idle_seconds
+        until = time.monotonic() + self._settings.heartbeat_seconds
+        while table.version == version:
+            if self._live.draining or (left := until - time.monotonic()) <= 0:
+                return False
+            await table.wait(min(left, table.written_at + idle - time.time()))
+            if table.version == version and time.time() - table.written_at >= idle:
+                raise Unavailable(
+                    f"Nobody has written to the live table {table.terms['name']!r} for {idle:g} s "
+                    f"(--live-idle-seconds), and it is not sealed. Its {table.num_rows:,} rows "
+                    "stay. Start its writers again, or end it with `calibfeed seal`."
+                )
+        return True
+
+    async def blocks(
+        self, share: Share, batch_size: int, extras: Collection[str], sizes: Sizes
+    ) -> AsyncIterator[Block]:
+        """A share's blocks. Only about one message's rows are held at a time."""
+        table = self._table
+        row_bytes = table.size // max(table.num_rows, 1) + 1
+        at_once = max(1, sizes.most // row_bytes // batch_size) * batch_size
+        vocab_size = table.terms["model"]["vocab_size"]
+        for start in range(0, len(share.rows), at_once):
+            part = share.part(start, start + at_once)
+            async with self._live.rows.taking(table, part.rows) as (rows, places):
+                own, sent = replace(part, rows=places), 0
+                for block in rows.guarded(gather(rows, own, batch_size, extras, vocab_size, sizes)):
+                    numbers = part.rows[sent : (sent := sent + block.rows)]
+                    yield _numbered(block, numbers)
+
+
+def _numbered(block: Block, rows: Indexes) -> Block:
+    """Gives rows their numbers in the table, in the place of those in their part."""
+    if "row_id" not in block.tensors:
+        return block
+    return replace(block, tensors=block.tensors | {"row_id": Tensor.of_scalars(rows)})

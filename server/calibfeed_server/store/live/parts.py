@@ -1,0 +1,85 @@
+"""The file of one put: an Arrow table, its records' hashes, and the put's description.
+
+The description is JSON. After it come its length and CRC-32 as little-endian 32-bit numbers, and
+8 bytes that end in the format version. So a table's history is read from its files' ends alone.
+"""
+
+import json
+import struct
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from calibfeed.contract.errors import CalibfeedError, InvalidRequest
+from calibfeed_server.store.live.shelves import Shelf
+
+FORMAT_VERSION = 1
+
+_MARK = b"cf part"
+_TAIL = struct.Struct("<II7sB")
+_USUAL_DESCRIPTION_BYTES = 16 * 1024
+
+
+@dataclass(frozen=True)
+class Put:
+    """What a table remembers of one put. One without a key marks the table's end."""
+
+    key: str | None
+    time: float
+    report: dict[str, Any] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)  # What media add to the table's own.
+    engine: str = ""
+    digests: list[str] = field(default_factory=list)  # With `dedupe`, those of its samples.
+    table_bytes: int = 0
+    hash_bytes: int = 0
+    checksum: int = 0  # The CRC-32 of the table and the hashes.
+
+    @property
+    def size(self) -> int:
+        return self.table_bytes + self.hash_bytes
+
+
+def part_name(id: str, number: int) -> str:
+    return f"parts/{id}/{number:012}"
+
+
+def encode_part(put: Put, body: bytes) -> bytes:
+    described = json.dumps(vars(put)).encode()
+    tail = _TAIL.pack(len(described), zlib.crc32(described), _MARK, FORMAT_VERSION)
+    return b"".join([body, described, tail])
+
+
+def read_put(shelf: Shelf, name: str, last: int = _USUAL_DESCRIPTION_BYTES) -> Put | None:
+    """The description of a part, or None if there is no such part."""
+    if (data := shelf.read(name, last)) is None:
+        return None
+    length, checksum, mark, version = _TAIL.unpack(data[-_TAIL.size :].rjust(_TAIL.size))
+    if mark != _MARK:
+        raise damaged(name)
+    refuse_newer(version, name)
+    if (needed := length + _TAIL.size) > len(data) == last:
+        return read_put(shelf, name, needed)
+    if zlib.crc32(described := data[-needed : -_TAIL.size]) != checksum:
+        raise damaged(name)
+    return Put(**json.loads(described))
+
+
+def read_body(shelf: Shelf, name: str, put: Put) -> memoryview | None:
+    """A part's table and hashes, or None if it is missing or does not match its description."""
+    body = memoryview(shelf.read(name) or b"")[: put.size]
+    return body if len(body) == put.size and zlib.crc32(body) == put.checksum else None
+
+
+def refuse_newer(version: int, name: str) -> None:
+    if version > FORMAT_VERSION:
+        raise InvalidRequest(
+            f"live/{name} has format version {version}, and this calibfeed reads up to "
+            f"{FORMAT_VERSION}. Upgrade the server."
+        )
+
+
+def damaged(name: str) -> CalibfeedError:
+    return CalibfeedError(
+        f"live/{name} in the server's cache or store is missing or damaged, and a live table "
+        "cannot be built again. Restore that file from a backup, or `calibfeed rm` the table."
+    )

@@ -1,0 +1,103 @@
+"""The rows of a live table: from its parts, or after the seal from the table that they became."""
+
+import asyncio
+import bisect
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from cachetools import TTLCache
+from numpy.typing import NDArray
+
+from calibfeed_server.runtime.settings import MIB
+from calibfeed_server.store.live import parts
+from calibfeed_server.store.live.table import LiveTable
+from calibfeed_server.store.local.cache import Cache
+from calibfeed_server.store.row_blocks import Lists, RowBlock
+from calibfeed_server.store.table import Ragged, Rows
+
+Indexes = NDArray[np.int64]
+
+# Readers mostly want the newest parts, and all ranks the same ones.
+_KEPT_BYTES = 32 * MIB
+_KEPT_SECONDS = 60.0
+
+
+class PartRows:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._kept: TTLCache[tuple[str, int], tuple[RowBlock, int]] = TTLCache(
+            _KEPT_BYTES, _KEPT_SECONDS, getsizeof=lambda kept: min(kept[1], _KEPT_BYTES)
+        )
+        self._loading: dict[tuple[str, int], asyncio.Future[memoryview | None]] = {}
+
+    @contextlib.asynccontextmanager
+    async def taking(self, table: LiveTable, rows: Indexes) -> AsyncIterator[tuple[Rows, Indexes]]:
+        """Something that holds these rows of the table, and their places in it."""
+        if not table.sealed_as and (found := await self._from_parts(table, rows)):
+            block, places = found
+            columns = {
+                name: Ragged(column.values, column.starts, column.lengths)
+                for name, column in block.lists.items()
+            }
+            yield Rows(columns, block.source, has_tensors=bool(table.media_model)), places
+            return
+        assert table.sealed_as
+        async with self._cache.reading(table.sealed_as) as opened:
+            yield opened.table, rows
+
+    async def _from_parts(self, table: LiveTable, rows: Indexes) -> tuple[RowBlock, Indexes] | None:
+        """Copies rows together, unless one part has them all. None if a seal took the parts."""
+        before = table.rows_before
+        first, last = (bisect.bisect(before, row) - 1 for row in (rows.min(), rows.max()))
+        numbers = np.searchsorted(before[first : last + 1], rows, "right") - 1 + first
+        runs = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(numbers)) + 1)
+        blocks = []
+        for run in runs:
+            if (part := await self._part(table, number := int(numbers[run[0]]))) is None:
+                return None
+            if len(runs) == 1:
+                return part, rows - before[number]
+            blocks.append(part.take(rows[run] - before[number]))
+        return RowBlock.joined(blocks), np.arange(len(rows))
+
+    async def _part(self, table: LiveTable, number: int) -> RowBlock | None:
+        key, name = (table.id, number), parts.part_name(table.id, number)
+        if key not in self._kept:
+            if key not in self._loading:
+                read = (table.history.shelf, name, table.puts[number])
+                self._loading[key] = asyncio.ensure_future(
+                    self._cache.in_thread(parts.read_body, *read)
+                )
+                self._loading[key].add_done_callback(lambda _: self._loading.pop(key))
+            if (body := await asyncio.shield(self._loading[key])) is None:
+                await table.refresh()
+                if table.sealed_as:
+                    return None
+                raise parts.damaged(name)
+            if key not in self._kept:
+                self._kept[key] = part_rows(table, number, body), len(body)
+        return self._kept[key][0]
+
+    def expire(self) -> None:
+        self._kept.expire()
+
+
+def part_rows(table: LiveTable, number: int, body: memoryview) -> RowBlock:
+    """The rows of a part that has any. Their records are counted from the table's first."""
+    file = pa.ipc.open_file(pa.py_buffer(body[: table.puts[number].table_bytes]))
+    block = RowBlock.joined([_block(file.get_batch(at)) for at in range(file.num_record_batches)])
+    indexes = block.lists["record_indexes"]
+    shifted = Lists(indexes.values + table.records_before[number], indexes.lengths)
+    return RowBlock(block.lists | {"record_indexes": shifted}, block.source)
+
+
+def _block(batch: Any) -> RowBlock:
+    lists = {
+        name: Lists(np.from_dlpack(column.values), np.diff(np.from_dlpack(column.offsets)))
+        for name, column in zip(batch.schema.names, batch.columns, strict=True)
+        if name != "source"
+    }
+    return RowBlock(lists, np.from_dlpack(batch["source"]).view(np.int32))

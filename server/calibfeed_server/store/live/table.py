@@ -1,0 +1,140 @@
+"""One live table as this server knows it: its puts so far, and how it learns of more."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from calibfeed.contract.errors import InvalidRequest
+from calibfeed_server.store.live.history import History, News, Terms
+from calibfeed_server.store.live.parts import Put, encode_part
+from calibfeed_server.store.live.wakeups import Wakeups
+
+
+class LiveTable:
+    """A copy of a table's history, which only grows. Use it only on the event loop.
+
+    Other servers may be ahead of it. That is never wrong, since a part can only be added at the
+    number that is really next.
+    """
+
+    def __init__(
+        self,
+        history: History,
+        terms: Terms,
+        wakeups: Wakeups,
+        in_thread: Callable[..., Awaitable[Any]],
+    ) -> None:
+        self.id = history.id
+        self.history = history
+        self.terms = terms
+        self.puts: list[Put] = []
+        self.numbers: dict[str, int] = {}  # Of the puts, by key.
+        # Before each put, and at the end: how many rows and records the table had.
+        self.rows_before = [0]
+        self.records_before = [0]
+        self.digests: set[str] = set()
+        self.media_model: dict[str, Any] = {}  # That of the first put with rows.
+        self.size = 0
+        self.written_at: float = terms["created"]
+        self.ended = False
+        self.sealed_as: str | None = None  # After the end, once the parts are joined.
+        self.refreshed_at = -float("inf")
+        self.line = asyncio.Lock()  # Where this server's puts wait for the lease of replicas.
+        self._wakeups = wakeups
+        self._in_thread = in_thread
+        self._turn = asyncio.Lock()
+        self._stale = False
+        self._changed = asyncio.Event()
+
+    @property
+    def num_rows(self) -> int:
+        return self.rows_before[-1]
+
+    @property
+    def version(self) -> int:
+        """A number that rises whenever readers have something new."""
+        return len(self.puts) + self.ended
+
+    async def refresh(self) -> None:
+        """Learns all that was put before this call. Raises NotFound if the table was removed."""
+        asked_at = time.monotonic()
+        async with self._turn:
+            if self.refreshed_at < asked_at:  # Otherwise another caller's look answers for it.
+                await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        started, self._stale = time.monotonic(), False
+        try:
+            news: News = await self._in_thread(self.history.since, self.version)
+        except BaseException:
+            self.wake()  # The other readers must meet this too.
+            raise
+        self.refreshed_at, self.sealed_as = started, news.sealed_as
+        for put in news.puts:
+            self._note(put)
+        if news.sealed_as and not self.ended:
+            self._note(Put(None, time.time()))
+
+    async def add(self, put: Put, body: bytes, check: Callable[[], None]) -> bool:
+        """Makes a put the next one, or ends the table. False if that had been done before.
+
+        `check` may refuse it, and sees the table as it is just before the put.
+        """
+        # Shielded, so that readers hear of a put whose caller has left.
+        return await asyncio.shield(self._add(put, encode_part(put, body), check))
+
+    async def _add(self, put: Put, data: bytes, check: Callable[[], None]) -> bool:
+        async with self._turn:
+            while not (self.ended if put.key is None else put.key in self.numbers):
+                self.refuse_if_ended()
+                check()
+                if await self._in_thread(self.history.add, len(self.puts), data):
+                    self._note(put)
+                    break
+                await self._catch_up()
+            else:
+                return False
+        await self._wakeups.announce(self.id)
+        return True
+
+    def refuse_if_ended(self) -> None:
+        if self.ended:
+            raise InvalidRequest(
+                f"The live table {self.terms['name']!r} is sealed, so this put was refused and the "
+                "table is as it was. Put the records into a table of another name."
+            )
+
+    def _note(self, put: Put) -> None:
+        if put.key is None:
+            self.ended = True
+        else:
+            if not self.num_rows:
+                self.media_model = put.model
+            self.numbers[put.key] = len(self.puts)
+            self.puts.append(put)
+            self.rows_before.append(self.num_rows + put.report["rows"])
+            self.records_before.append(self.records_before[-1] + put.report["rows_read"])
+            self.digests.update(put.digests)
+            self.size += put.size
+            self.written_at = max(self.written_at, put.time)
+        self._notify()
+
+    def wake(self) -> None:
+        """Has the waiting readers look at the shelf, where another server may have written."""
+        self._stale = True
+        self._notify()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def wait(self, seconds: float) -> None:
+        """Returns when the table may have changed, or after `seconds` and a look at the shelf."""
+        if not self._stale:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), seconds)
+                if not self._stale:
+                    return
+        await self.refresh()
