@@ -15,15 +15,18 @@ from benchmarks.run import Run
 from calibfeed.prepare.digests import SETTLE_SECONDS
 
 # A hit costs the same whatever the files hold, and equal ones are uploaded once.
-_TEXTS = 200
+_TEXTS = 20
 
 
 def measure(run: Run) -> Iterator[Row]:
     hits, stats = Figure("calibfeed", "s", []), Figure("one stat of each", "s", [])
     with run.scratch() as folder, server(folder) as started:
-        paths = _write_files(folder / "data", run.size(50_000))
+        paths = _write_files(folder / "data", 300 if run.quick else 50_000)
         time.sleep(SETTLE_SECONDS)  # A file that was just written is hashed on every call.
-        recipe = calibfeed.Recipe(folder / "data", tokenizer=TOKENIZER, num_samples=16)
+        # Without a shuffle, the builds, which are not timed, open only the first few files.
+        recipe = calibfeed.Recipe(
+            folder / "data", tokenizer=TOKENIZER, num_samples=16, shuffle=False
+        )
         built = calibfeed.Client(started.address).prepare(recipe)
         for _ in range(run.repeats):
             began = time.perf_counter()
