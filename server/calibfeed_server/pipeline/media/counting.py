@@ -10,6 +10,7 @@ import numpy as np
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.plurals import counted
 from calibfeed.contract.recipe import Recipe
+from calibfeed.contract.wire.combining import Rule
 from calibfeed.contract.wire.packed import decode_row
 from calibfeed_server.pipeline.items import Sample
 from calibfeed_server.pipeline.media.batching import Batching
@@ -25,7 +26,7 @@ class MediaCounter:
     def __init__(
         self, processor: Processor, template: ChatTemplate, recipe: Recipe, settings: Settings
     ) -> None:
-        self._batching = Batching(processor, template, recipe.processor_kwargs or {})
+        self._processor, self._template, self._recipe = processor, template, recipe
         self._settings = settings
         self._marker_ids = template.tokenizer.reference.convert_tokens_to_ids(
             [*processor.markers.values()]
@@ -69,7 +70,7 @@ class MediaCounter:
         """What a loader needs to know of the tensors. Nothing, for a table of text."""
         if not self._kinds:
             return {}
-        name, rules = self._batching.find(self._kinds, with_text=self._first_text is not None)
+        name, rules, left = self._batching()
         if self._first_text and name != "input_ids":
             raise InvalidRequest(
                 f"{self._first_text} is text alone, and this speech model needs audio in every "
@@ -77,5 +78,20 @@ class MediaCounter:
             )
         # A tensor without a rule cannot be batched.
         tensors = self._names | {key: dataclasses.asdict(rule) for key, rule in rules.items()}
-        side = "left" if self._batching.left else "right"
+        side = "left" if left else "right"
         return {"tokens_name": name, "tensors": tensors, "padding_side": side}
+
+    def _batching(self) -> tuple[str, dict[str, Rule], bool]:
+        """The tokens' name, the tensors' rules, and whether rows are padded on the left.
+
+        Finding them costs as much as several records, so they are kept for later builds.
+        """
+        recipe, with_text = self._recipe, self._first_text is not None
+        options = (recipe.processor_kwargs, recipe.chat_template, recipe.template_kwargs)
+        key = repr((options, sorted(self._kinds), with_text))
+        known = self._processor.batchings
+        if key not in known:
+            batching = Batching(self._processor, self._template, recipe.processor_kwargs or {})
+            name, rules = batching.find(self._kinds, with_text=with_text)
+            known[key] = name, rules, batching.left
+        return known[key]

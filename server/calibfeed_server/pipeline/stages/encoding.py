@@ -47,7 +47,7 @@ class Encode(MapStage):
     def apply(self, document: Document) -> Sample | Dropped:
         tokens = self._tokens(document)
         if document.media:  # The processor tokenizes it again. These ids only place the mask.
-            return Sample(document.origin, tokens.ids.copy(), tokens.mask, 0, media=document.media)
+            return Sample(document.origin, tokens.ids, tokens.mask, 0, media=document.media)
         if not len(tokens.ids):
             return Dropped("empty")
         if document.framed:
@@ -80,7 +80,7 @@ class Encode(MapStage):
             if not len(others := np.flatnonzero(body != prefix[-1])):
                 return Dropped("empty")
             body = body[others[0] :]
-        ids = np.concatenate([prefix, body, suffix])
+        ids = np.concatenate([prefix, body, suffix]) if len(prefix) or len(suffix) else body
         mask = tokens.mask
         if mask is not None:
             mask = np.pad(mask[len(mask) - len(body) :], (len(prefix), len(suffix)))
@@ -89,7 +89,6 @@ class Encode(MapStage):
         return Sample(document.origin, ids, mask, len(ids), len(prefix), len(suffix))
 
     def _bare(self, document: Document, tokens: Tokens) -> Sample:
-        # The copy lets go of the chunk's buffer, which one kept row would otherwise hold.
-        ids, prefix = tokens.ids.copy(), self.context.tokenizer.prefix
-        head = len(prefix) if np.array_equal(ids[: len(prefix)], prefix) else 0
+        ids, prefix = tokens.ids, self.context.tokenizer.prefix
+        head = len(prefix) if len(prefix) and np.array_equal(ids[: len(prefix)], prefix) else 0
         return Sample(document.origin, ids, tokens.mask, len(ids), head, 0, tokens.restarts)

@@ -292,11 +292,10 @@ def _is_empty(content: Content) -> bool:
 def checked_text(text: str, origin: Origin) -> str:
     """Refuses text that no tokenizer can encode, and counts its "<unk>" for the report."""
     try:
-        if not text.isascii():
-            text.encode()
+        data = text.encode()
     except UnicodeEncodeError as error:
         raise BadRecord(
             f"the text holds the lone surrogate {text[error.start]!r}, which is not a character"
         ) from None
-    origin.placeholders = text.count("<unk>") if "<" in text else 0
+    origin.placeholders = data.count(b"<unk>") if b"<" in data else 0
     return text

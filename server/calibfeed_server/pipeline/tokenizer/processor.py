@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.options import suggestion
+from calibfeed.contract.wire.combining import Rule
 from calibfeed.contract.wire.packed import Array
 from calibfeed_server.pipeline.tokenizer.planar_pixels import by_channel
 from calibfeed_server.runtime import hidden_torch
@@ -49,6 +51,8 @@ class Processor:
         self.rate: int = getattr(self.parts.get("audio"), "sampling_rate", 16_000)
         # Whisper's features have room for 30 seconds, and it silently cuts off the rest.
         self.most_samples: int | None = getattr(self.parts.get("audio"), "n_samples", None)
+        # What builds have found of how it batches, for each set of options.
+        self.batchings: LRUCache[str, tuple[str, dict[str, Rule], bool]] = LRUCache(maxsize=16)
         self._tensor_type = "pt" if hidden_torch.can_import() else "np"
 
     @property

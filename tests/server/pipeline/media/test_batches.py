@@ -53,6 +53,13 @@ def test_processors_that_concatenate(prepare, tmp_path, make):
     assert_batches(dataset, lambda rows: own_batch(reference, CHATS[rows]), len(CHATS))
 
 
+def test_rules_that_were_found_without_rows_of_text_are_not_used_with_them(prepare, tmp_path):
+    reference = media.qwen_vl(tmp_path)
+    for chats in (CHATS[2:4], CHATS[1:3]):
+        dataset = prepare([{"messages": chat} for chat in chats], tmp_path, seq_len=2000)
+        assert_batches(dataset, lambda rows, chats=chats: own_batch(reference, chats[rows]), 2)
+
+
 @pytest.mark.slow
 def test_a_processor_that_stacks_and_pads(prepare):
     dataset = prepare(RECORDS, SMOLVLM, processor_kwargs=media.FEW_TILES)
