@@ -49,7 +49,8 @@ def _level_the_field() -> None:
 
     reference.download()
     for name in [name for name in os.environ if name.startswith("CALIBFEED_")]:
-        del os.environ[name]
+        if name != "CALIBFEED_TEST_DATA":
+            del os.environ[name]
     os.environ.update(
         HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_DATASETS_DISABLE_PROGRESS_BARS="1"
     )

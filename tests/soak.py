@@ -1,7 +1,8 @@
 """`make soak`: mixed jobs against two servers on one small cache, with random kills.
 
 One server is killed again and again, and so are its workers. The other is never touched, and its
-memory must stay level. Every batch is compared with rows that are known without calibfeed.
+memory must stay level. Some jobs write a live table through both. Every batch is compared with rows
+that are known without calibfeed.
 
 A worker grows once, by about 85 MiB, when its first text makes it load the fast engine. So the
 untouched server has a single worker, and the clock starts after a fixed amount of work on it.
@@ -9,6 +10,7 @@ untouched server has a single worker, and the clock starts after a fixed amount 
 
 import argparse
 import collections
+import contextlib
 import itertools
 import json
 import logging
@@ -64,6 +66,7 @@ class Soak:
         self.stop = threading.Event()
         self.counts = collections.Counter()
         self.counting = threading.Lock()
+        self.writing = threading.Lock()
         self.memory = {"server": [], "worker": []}
 
     def count(self, what, number=1):
@@ -104,9 +107,45 @@ class Soak:
         assert sorted(seen) == list(range(len(rows))), "rows were lost or repeated"
         self.count("jobs finished")
 
+    def live_job(self, rng, servers, source):
+        """Two writers put every key, so each is repeated, while the ranks of two groups read."""
+        rows = [row[:256] for row in source[1]]
+        clients = [calibfeed.Client(server.address, timeout=120) for server in servers]
+        name = f"live-{uuid.uuid4().hex}"
+        writers = [client.writer(name, tokenizer=SMOL, seq_len=256) for client in clients]
+        options = {"batch_size": rng.choice([1, 3, 8]), "dp_size": 2, "extra_columns": ["row_id"]}
+        options |= rng.choice([{"layout": "strided"}, {"layout": "dynamic", "job": name}])
+        loaders = [c.dataset(name).numpy(dp_rank=n, **options) for n in (0, 1) for c in clients]
+        size = rng.choice([5, 16])
+
+        def write(writer):
+            parts = [(at, rows[at : at + size]) for at in range(0, len(rows), size)]
+            reports = [writer.put({"input_ids": part}, key=str(at)) for at, part in parts]
+            assert [report.first_row for report in reports] == [at for at, _ in parts]
+            self.count("puts", len(parts))
+
+        with ThreadPoolExecutor(len(loaders) + len(writers)) as pool:
+            readings = [pool.submit(self.read, loader, rows) for loader in loaders]
+            try:
+                list(pool.map(write, writers))
+            finally:
+                table = rng.choice(writers).seal()
+            first, first_again, second, second_again = (each.result() for each in readings)
+        assert (first, second) == (first_again, second_again), "a group's ranks disagree"
+        assert sorted(first + second) == list(range(len(rows))), "rows were lost or repeated"
+        self.read(table.numpy(dp_size=1, extra_columns=["row_id"]), rows)
+        with contextlib.suppress(calibfeed.NotFound):  # The answer to a first try may be lost.
+            clients[0].remove(name)
+        self.count("live tables sealed")
+
     def warm_up(self):
         def job(number):
-            self.job(random.Random(-number), self.steady, self.sources[number % len(self.sources)])
+            rng, source = random.Random(-number), self.sources[number % len(self.sources)]
+            if number % 10:
+                self.job(rng, self.steady, source)
+            else:
+                with self.writing:
+                    self.live_job(rng, [self.steady] * 2, source)
 
         with ThreadPoolExecutor(JOBS) as pool:
             list(pool.map(job, range(WARM_UP_JOBS)))
@@ -115,7 +154,18 @@ class Soak:
         rng = random.Random(seed)
         while not self.stop.is_set():
             try:
-                self.job(rng, rng.choice([self.steady, self.victim]), rng.choice(self.sources))
+                servers, source = (
+                    rng.sample([self.steady, self.victim], 2),
+                    rng.choice(self.sources),
+                )
+                # One at a time, since equal rows are sealed into one table, which a job removes.
+                if rng.random() < 0.1 and self.writing.acquire(blocking=False):
+                    try:
+                        self.live_job(rng, servers, source)
+                    finally:
+                        self.writing.release()
+                else:
+                    self.job(rng, servers[0], source)
             except calibfeed.CalibfeedError as error:
                 # Two kills of one build's worker fail that build. Nothing else may fail.
                 if "ended with SIGKILL" not in str(error):
@@ -195,6 +245,7 @@ def main():
     problems += ["a damaged table"] * bool(soak.counts["damaged tables"])
     kills = soak.counts["servers killed"] + soak.counts["workers killed"]
     problems += ["nothing was killed"] * (not kills)
+    problems += ["the server that is killed sealed nothing"] * (not soak.victim.events("sealed"))
     problems += ["nothing was evicted"] * (not soak.counts["evictions"])
     sys.exit("Failed: " + "; ".join(problems) if problems else 0)
 
