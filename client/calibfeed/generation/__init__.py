@@ -1,0 +1,1 @@
+"""`generate`: a model's own answers to a table of prompts, as a new table."""
