@@ -55,7 +55,8 @@ test-transformers: $(DEV) $(TRANSFORMERS:%=.envs/transformers-%/.ready) .envs/tr
 	.venv/bin/pytest tests/transformers_4
 
 test-integration: $(DEV) $(QUANTIZERS:%=.envs/%/.ready) ## Quantize with the real quantizers
-	$(PYTEST) $(patsubst %,tests/integration/test_%.py,$(subst -,_,$(QUANTIZERS)) forward_loop) $(ARGS)
+	$(PYTEST) $(patsubst %,tests/integration/test_%.py,$(subst -,_,$(QUANTIZERS)) forward_loop \
+		$(if $(filter llm-compressor,$(QUANTIZERS)),own_answers)) $(ARGS)
 
 soak: $(DEV) ## Run mixed jobs on a small cache, with random kills, for SOAK_SECONDS
 	.venv/bin/python tests/soak.py --seconds $(SOAK_SECONDS)

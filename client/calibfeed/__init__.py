@@ -17,6 +17,7 @@ from calibfeed.recipe import Recipe, Source
 if TYPE_CHECKING:
     from calibfeed.client import AsyncClient, Client
     from calibfeed.dataset import AsyncDataset, Dataset
+    from calibfeed.generation.generating import generate
     from calibfeed.quality.comparison import compare
     from calibfeed.quality.evaluation import evaluate
     from calibfeed.shortcuts import loader
@@ -39,6 +40,7 @@ __all__ = [
     "Unavailable",
     "compare",
     "evaluate",
+    "generate",
     "loader",
 ]
 
@@ -51,6 +53,7 @@ _ON_FIRST_USE = {
     "Tls": "transport.tls",
     "compare": "quality.comparison",
     "evaluate": "quality.evaluation",
+    "generate": "generation.generating",
     "loader": "shortcuts",
 }
 

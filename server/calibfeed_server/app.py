@@ -27,6 +27,7 @@ from calibfeed_server.rpc.inspection import InspectionRpcs
 from calibfeed_server.rpc.limits import OpenCalls
 from calibfeed_server.rpc.names import NameRpcs
 from calibfeed_server.rpc.presets import PresetRpcs
+from calibfeed_server.rpc.prompts import PromptRpcs
 from calibfeed_server.rpc.routes import SERVICE, route
 from calibfeed_server.rpc.uploads import UploadRpcs
 from calibfeed_server.rpc.writing import WritingRpcs
@@ -89,6 +90,7 @@ async def serve(settings: Settings) -> None:
             ImportRpcs(settings, cache),
             WritingRpcs(settings, preparer, live),
             PresetRpcs(settings),
+            PromptRpcs(settings, preparer, streams),
             DeliveryRpcs(settings, cache, live, ledger, streams),
             inspection,
         ]

@@ -14,7 +14,7 @@ from calibfeed.contract.terminal import printable
 COMMANDS = {
     **{name: name for name in ("serve", "prepare", "show", "diff", "plan", "export")},
     "import": "importing",
-    "seal": "seal",
+    **{name: name for name in ("seal", "generate")},
     **dict.fromkeys(("name", "tag"), "names"),
     **dict.fromkeys(("ls", "rm", "pin", "gc"), "cache"),
     **{name: name for name in ("presets", "jobs")},

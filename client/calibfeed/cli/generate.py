@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from calibfeed.cli.output import echo, emit_json, summary
-from calibfeed.cli.recipe_options import _option
+from calibfeed.cli.recipe_options import flag_for
 from calibfeed.cli.shared_options import Command, client_command
 from calibfeed.client import Client
 from calibfeed.contract.options import option_fields
@@ -23,7 +23,7 @@ def _options(command: Command) -> Command:
     for field in for_rows:
         field.default = None
     for field in reversed([*option_fields(Sampling), *option_fields(Asking), *for_rows]):
-        command = (_STOP if field.name == "stop" else _option(field))(command)
+        command = (_STOP if field.name == "stop" else flag_for(field))(command)
     return command
 
 

@@ -58,7 +58,7 @@ def recipe_options(command: Command) -> Command:
     """Adds the flags to a command. It gets each by name, and None for one that was left out."""
     of_sources = [field for field in option_fields(Source) if field.name in SOURCE_FLAGS]
     for field in reversed([*option_fields(Recipe), *of_sources]):
-        command = _option(field)(command)
+        command = flag_for(field)(command)
     return command
 
 
@@ -70,7 +70,7 @@ def _all_names(context: click.Context, flag: click.Parameter, values: tuple[str,
     return [name.strip() for value in values for name in value.split(",")] or None
 
 
-def _option(field: "dataclasses.Field[Any]") -> Any:
+def flag_for(field: "dataclasses.Field[Any]") -> Any:
     flag = field.name.replace("_", "-")
     kind = str(field.type).removesuffix(" | None")
     text, default = field.metadata["help"], f" [default: {field.default}]" * bool(field.default)

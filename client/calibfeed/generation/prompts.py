@@ -12,7 +12,7 @@ from calibfeed.contract.errors import InvalidRequest, NotFound
 from calibfeed.contract.recipe import Recipe
 from calibfeed.dataset import Description, Rebuild, prepare_table
 from calibfeed.loading.feed import Feed, restoring
-from calibfeed.prepare.conversation import _Conversation
+from calibfeed.prepare.conversation import Conversation
 from calibfeed.prepare.progress import Progress
 from calibfeed.prepare.staging import StagingArea
 from calibfeed.transport.cancellation import cancelling
@@ -84,7 +84,7 @@ def _download(feed: Feed, anchored: Recipe, file: IO[bytes]) -> None:
         feed.connection.retry(reading.attempt)
 
 
-class _Reading(_Conversation):
+class _Reading(Conversation):
     """Calls `ReadPrompts` in the place of `Prepare`, with the same uploads between the calls."""
 
     feed: Feed

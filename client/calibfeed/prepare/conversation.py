@@ -47,7 +47,7 @@ def prepare(
         contextlib.closing(Progress()) as progress,
     ):
         staged = stage.add(anchored)
-        conversation = _Conversation(connection, staged, stage, progress, meanwhile, offers)
+        conversation = Conversation(connection, staged, stage, progress, meanwhile, offers)
         if not quiet and (launch := find_launch()):
             conversation.rank = RankInLaunch(*launch, _as_written(anchored, staged))
         conversation.request.pipeline_version = pipeline
@@ -82,7 +82,7 @@ def _as_written(anchored: Recipe, staged: Recipe) -> bytes:
     return encode_recipe(named).SerializeToString(deterministic=True)
 
 
-class _Conversation:
+class Conversation:
     def __init__(
         self,
         connection: Connection,

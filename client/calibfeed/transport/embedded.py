@@ -32,8 +32,9 @@ def server_installed() -> bool:
 
 
 def server_environment() -> dict[str, str]:
-    """A server's variables, which keep it from importing a datasets.py in the current folder."""
-    return {**os.environ, "PYTHONSAFEPATH": "1"}
+    """A server's variables: the caller's, without the key that is for `generate` alone."""
+    kept = {name: value for name, value in os.environ.items() if name != "OPENAI_API_KEY"}
+    return {**kept, "PYTHONSAFEPATH": "1"}  # Or it imports a datasets.py in the current folder.
 
 
 class EmbeddedServer:

@@ -8,6 +8,7 @@ from calibfeed.v1 import fetch_pb2 as calibfeed_dot_v1_dot_fetch__pb2
 from calibfeed.v1 import job_pb2 as calibfeed_dot_v1_dot_job__pb2
 from calibfeed.v1 import live_pb2 as calibfeed_dot_v1_dot_live__pb2
 from calibfeed.v1 import names_pb2 as calibfeed_dot_v1_dot_names__pb2
+from calibfeed.v1 import prompts_pb2 as calibfeed_dot_v1_dot_prompts__pb2
 from calibfeed.v1 import rows_pb2 as calibfeed_dot_v1_dot_rows__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
@@ -89,6 +90,11 @@ class CalibfeedServiceStub(object):
                 '/calibfeed.v1.CalibfeedService/ReadRows',
                 request_serializer=calibfeed_dot_v1_dot_rows__pb2.ReadRowsRequest.SerializeToString,
                 response_deserializer=calibfeed_dot_v1_dot_rows__pb2.ReadRowsResponse.FromString,
+                _registered_method=True)
+        self.ReadPrompts = channel.unary_stream(
+                '/calibfeed.v1.CalibfeedService/ReadPrompts',
+                request_serializer=calibfeed_dot_v1_dot_prompts__pb2.ReadPromptsRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_prompts__pb2.ReadPromptsResponse.FromString,
                 _registered_method=True)
         self.Export = channel.unary_stream(
                 '/calibfeed.v1.CalibfeedService/Export',
@@ -225,6 +231,13 @@ class CalibfeedServiceServicer(object):
 
     def ReadRows(self, request, context):
         """Streams rows with their text and the records that they came from.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadPrompts(self, request, context):
+        """Streams the chats that a table's rows were made from, without their last answers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -368,6 +381,11 @@ def add_CalibfeedServiceServicer_to_server(servicer, server):
                     servicer.ReadRows,
                     request_deserializer=calibfeed_dot_v1_dot_rows__pb2.ReadRowsRequest.FromString,
                     response_serializer=calibfeed_dot_v1_dot_rows__pb2.ReadRowsResponse.SerializeToString,
+            ),
+            'ReadPrompts': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadPrompts,
+                    request_deserializer=calibfeed_dot_v1_dot_prompts__pb2.ReadPromptsRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_prompts__pb2.ReadPromptsResponse.SerializeToString,
             ),
             'Export': grpc.unary_stream_rpc_method_handler(
                     servicer.Export,
@@ -684,6 +702,33 @@ class CalibfeedService(object):
             '/calibfeed.v1.CalibfeedService/ReadRows',
             calibfeed_dot_v1_dot_rows__pb2.ReadRowsRequest.SerializeToString,
             calibfeed_dot_v1_dot_rows__pb2.ReadRowsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadPrompts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/ReadPrompts',
+            calibfeed_dot_v1_dot_prompts__pb2.ReadPromptsRequest.SerializeToString,
+            calibfeed_dot_v1_dot_prompts__pb2.ReadPromptsResponse.FromString,
             options,
             channel_credentials,
             insecure,
