@@ -19,6 +19,8 @@ spec:
             env:
               - { name: RAY_USAGE_STATS_ENABLED, value: "0" }
               - { name: RAY_AUTH_MODE, value: token }
+              # With gRPC's fork handlers, the Ray Client proxy fails some connections.
+              - { name: GRPC_ENABLE_FORK_SUPPORT, value: "0" }
               - name: RAY_AUTH_TOKEN
                 valueFrom: { secretKeyRef: { name: calibfeed-ray, key: RAY_AUTH_TOKEN } }
             # The Service calibfeed-ray-head-svc gets these.

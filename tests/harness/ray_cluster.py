@@ -17,8 +17,9 @@ HEAD, CLIENT_PORT = "127.0.0.1:6379", 10001
 RAY_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "disabled",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Every node takes loopback for its address.
     "RAY_memory_monitor_refresh_ms": "0",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # As on the head of deploy/ray-cluster.yaml.
+    "RAY_CLIENT_RECONNECT_GRACE_PERIOD": "2",
     # A dead node is noticed in seconds.
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_failure_threshold": "3",

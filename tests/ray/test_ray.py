@@ -119,12 +119,10 @@ def test_a_node_that_is_killed_in_mid_build_costs_no_rows(site, servers):
     assert not servers.on_node.events("helper_lost"), "Ray did the retrying"
 
 
-def test_a_cluster_that_is_lost_in_mid_build_is_a_clear_error(site, start_server):
-    env = site.env | {"RAY_CLIENT_RECONNECT_GRACE_PERIOD": "2"}
-    server = start_server(env=env, ray_address="ray://127.0.0.1:10001", ray_min_seconds=0)
+def test_a_cluster_that_is_lost_in_mid_build_is_a_clear_error(site, servers):
     site.trace.order(16, sleep=0.5)
     with ThreadPoolExecutor() as threads:
-        call = threads.submit(prepare, server, in_order(site.texts, site.tokenizer, 16))
+        call = threads.submit(prepare, servers.outside, in_order(site.texts, site.tokenizer, 16))
         wait_for(lambda: call.done() or site.trace.mapped(16))
         site.head.kill()
         with pytest.raises(calibfeed.Unavailable, match=r"Ray cluster.*checkpoint"):

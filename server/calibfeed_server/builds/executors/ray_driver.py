@@ -17,6 +17,8 @@ import time
 from importlib import metadata
 from typing import Any
 
+import tenacity
+
 from calibfeed_server.builds import frames
 from calibfeed_server.builds.executors.ray_messages import (
     ANSWERED,
@@ -85,6 +87,19 @@ def _gist(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split()):.400}".rstrip(".")
 
 
+# Now and then the Ray Client proxy fails to start the process for a connection.
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(ConnectionAbortedError),
+    stop=tenacity.stop_after_attempt(2),
+    reraise=True,
+)
+def _connect(address: str) -> None:
+    import ray
+
+    ray.shutdown()
+    ray.init(address, namespace="calibfeed", log_to_driver=False, logging_level=logging.ERROR)
+
+
 def main() -> None:
     stream = io.FileIO(os.dup(0), "r+")
     address, versions, setup = pickle.loads(frames.receive(stream))
@@ -102,7 +117,7 @@ def main() -> None:
     import ray
 
     try:
-        ray.init(address, namespace="calibfeed", log_to_driver=False, logging_level=logging.ERROR)
+        _connect(address)
         # Inside a list, the set-up is fetched only by a worker that asks for it.
         shared = [ray.put(setup)]
     except Exception as error:  # Ray raises many kinds.
