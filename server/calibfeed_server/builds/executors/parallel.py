@@ -18,8 +18,9 @@ from calibfeed_server.pipeline.mapping import Mapped, Mapper
 from calibfeed_server.pipeline.plan import Chunk
 from calibfeed_server.runtime.settings import Settings
 
-# Copies of the process cost some tens of milliseconds. They are made for at least this much work.
-_WORTH_FORKING_SECONDS = 0.2
+# A copy is made in milliseconds, but then pays for each page that it or its parent first writes to.
+# On two cores, copies gain time from about this much work on.
+_WORTH_FORKING_SECONDS = 0.8
 # Chunks that are read and not yet folded: so many for each that can be mapped at once,
 _AHEAD = 2
 # and within this part of --max-build-memory.
