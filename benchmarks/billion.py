@@ -21,7 +21,7 @@ import numpy as np
 
 import calibfeed
 from benchmarks import corpora, reference, warming
-from benchmarks.processes import Process, cpu_seconds, descendants
+from benchmarks.processes import Process, descendants
 from benchmarks.programs.stopwatch import TOKENIZER
 
 SEQ_LEN = 4096
@@ -94,14 +94,13 @@ def _measured(what: str, tokens: int, server: Process) -> Iterator[None]:
             peak = max(peak, sum(map(_own_mebibytes, [server.pid, *descendants(server)])))
 
     threading.Thread(target=watch, daemon=True).start()
-    started, cpu = time.perf_counter(), cpu_seconds(server)
+    started = time.perf_counter()
     yield
     seconds = time.perf_counter() - started
     ended.set()
     click.echo(
         f"{what} {tokens:,} tokens in {seconds:,.1f} s: {tokens / seconds / 1e6:,.2f} million a "
-        f"second. The server's processes took at most {peak:,.0f} MiB together, and all but the "
-        f"copies that map took {cpu_seconds(server) - cpu:,.1f} s of CPU."
+        f"second. The server's processes took at most {peak:,.0f} MiB together."
     )
 
 

@@ -24,10 +24,12 @@ def note(**fields):
 
 def install():
     from calibfeed_server.builds import tasks
+    from calibfeed_server.builds.executors import parallel
     from calibfeed_server.pipeline import mapping, plan
     from calibfeed_server.pipeline.tokenizer import loading
 
     plan.CHUNK_RECORDS = CHUNK_RECORDS
+    parallel._WORTH_FORKING_SECONDS /= 4  # As chunks are small here, so is the work that pays.
     real_map, real_load, real_run = mapping.Mapper.__call__, loading.load_tokenizer, tasks.Task.run
     folding = set()
 
