@@ -86,12 +86,15 @@ def _check(table: Any, once: Any, rows: int) -> None:
 
 @contextlib.contextmanager
 def _measured(what: str, tokens: int, server: Process) -> Iterator[None]:
-    peak, ended = 0.0, threading.Event()
+    def taken() -> float:
+        return sum(map(_own_mebibytes, [server.pid, *descendants(server)]))
+
+    peak, ended = taken(), threading.Event()
 
     def watch() -> None:
         nonlocal peak
         while not ended.wait(0.5):
-            peak = max(peak, sum(map(_own_mebibytes, [server.pid, *descendants(server)])))
+            peak = max(peak, taken())
 
     threading.Thread(target=watch, daemon=True).start()
     started = time.perf_counter()

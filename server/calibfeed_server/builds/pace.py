@@ -71,7 +71,7 @@ class Pace:
         # The first moments say little, as the build has only begun to use all cores.
         return self._seconds_left >= seconds and elapsed >= seconds / 10
 
-    def __call__(self, rows_kept: int, rows_read: int, tokens_kept: int = 0) -> None:
+    def __call__(self, rows_kept: int, rows_read: int, tokens_kept: int) -> None:
         now = _Moment(time.monotonic(), tokens_kept, self._done(rows_kept))
         if rows_kept and (not self._moments or now.time - self._moments[-1].time > 0.05):
             self._moments.append(now)

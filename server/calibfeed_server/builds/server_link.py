@@ -41,11 +41,14 @@ class ServerLink:
         self._serve_copy = serve_copy
         self._next_progress = 0.0
 
-    def __call__(self, rows_kept: int, rows_read: int, **further: Any) -> None:
+    def __call__(
+        self, rows_kept: int, rows_read: int, tokens_kept: int = 0, **further: Any
+    ) -> None:
         """Takes the fields of `Progress`. Most calls send nothing, so it may be called often."""
         if time.monotonic() >= self._next_progress:
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS
-            self.send(progress={"rows_kept": rows_kept, "rows_read": rows_read, **further})
+            counts = {"rows_kept": rows_kept, "rows_read": rows_read, "tokens_kept": tokens_kept}
+            self.send(progress=counts | further)
             self.attend()
 
     def begin_task(self) -> None:

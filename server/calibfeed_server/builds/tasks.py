@@ -49,7 +49,7 @@ class Task:
             return {"fingerprint": tokenizer.fingerprint}
         recipe, settings = self.resolved.recipe, access.settings
         pace = Pace(recipe, settings, link)
-        pace(0, 0)
+        pace(0, 0, 0)
         with contextlib.ExitStack() as stack:
             inputs = []
             for number, source in enumerate(self.resolved.all_sources):
