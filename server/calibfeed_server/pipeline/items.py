@@ -1,6 +1,6 @@
 """What passes between the stages: a record becomes a Document and then a Sample, or is Dropped."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,7 +119,7 @@ class Origin:
     preamble: int = 0  # Tokens that the template puts before a chat's first turn.
     markup: int = 0  # Tokens that it puts around the turns.
     kinds: tuple[str, ...] = ()  # Of its attachments.
-    hashes: bytes = b""  # By which another table knows it.
+    hashes: Callable[[], bytes] = bytes  # Gives those by which another table knows it.
     engine: str = "transformers"  # What encoded it.
 
 

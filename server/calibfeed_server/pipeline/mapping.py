@@ -88,11 +88,7 @@ class Mapper:
     def __call__(self, chunk: Chunk) -> Mapped:
         self._carried = dict(chunk.media or {})
         batch = chunk.records.loaded(self._files[chunk.source].fetch)
-        samples = self._samples(batch, chunk)
-        for stage in self.stages[chunk.source]:
-            if isinstance(stage, ArrayStage):
-                samples = stage.apply(samples)
-        samples = Samples.joined([samples])
+        samples = Samples.joined([self._samples(batch, chunk)])
         # If many records are dropped or skipped, the fold examines those that it lacks.
         if chunk.start < EXAMINED + EXAMINED // 4:
             samples = self.examiner.examine(samples)
@@ -102,14 +98,23 @@ class Mapper:
         return Mapped(samples, notes)
 
     def _samples(self, batch: Batch, chunk: Chunk) -> Samples:
-        """What the stages that take one item at a time make of the chunk."""
-        context = self.contexts[chunk.source]
-        stages = [stage for stage in self.stages[chunk.source] if isinstance(stage, MapStage)]
-        if not chunk.error and (samples := token_samples(batch, stages, context)):
+        """What the stages of the map make of the chunk."""
+        context, stages = self.contexts[chunk.source], self.stages[chunk.source]
+        of_items = [stage for stage in stages if isinstance(stage, MapStage)]
+
+        def fitted(samples: Samples) -> Samples:
+            for stage in stages:
+                samples = stage.apply(samples) if isinstance(stage, ArrayStage) else samples
             return samples
-        items = through(stages, _records(batch, chunk.error))
+
+        if not chunk.error and (samples := token_samples(batch, of_items, context)):
+            return fitted(samples)
+        items = list(through(of_items, _records(batch, chunk.error)))
         masked = context.recipe.loss_mask is not None
-        return Samples.of(items, masked=masked, apart=context.tokenizer.processor is not None)
+        samples = Samples.of(items, masked=masked, apart=context.tokenizer.processor is not None)
+        if context.excluded:
+            return fitted(samples.with_hashes(items))
+        return fitted(samples).with_hashes(items)
 
     def needs_local_files(self, chunk: Chunk) -> bool:
         """Whether mapping the chunk may open a file that only the server's machine has."""

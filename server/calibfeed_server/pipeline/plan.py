@@ -122,6 +122,7 @@ def chunks(
         scale = min(max(remote_bytes // (4 * CHUNK_BYTES), 1), _MOST_REMOTE_SCALE)
         most = sys.maxsize if rows is None else rows - read if read < rows else read // 2
         most = min(max(most, _LEAST_RECORDS), CHUNK_RECORDS * scale)
+        most_bytes = CHUNK_BYTES * scale
         picks: list[Pick] = []
         size, error, has_media = 0, None, False
         try:
@@ -130,7 +131,7 @@ def chunks(
                     record = run.record(place)
                     run, place, has_media = Parsed([record]), 0, holds_media(record)
                 picks.append((run, place))
-                if (size := size + run.sizes[place]) >= CHUNK_BYTES * scale or has_media:
+                if (size := size + int(run.sizes[place])) >= most_bytes or has_media:
                     break
             if has_media:
                 stream.count()  # The fold will ask, and counting may make notes.

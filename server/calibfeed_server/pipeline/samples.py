@@ -20,14 +20,14 @@ Which = slice | NDArray[Any]
 FACTS = np.dtype(
     [
         ("index", "<i8"),
-        ("hashes", "<u8", 3),  # By which another table knows it.
+        ("hashes", "<u8", 3),  # By which another table knows it. The map may fill them in last.
         ("start", "<i8"),  # Its tokens are so many, from there on in `Samples.ids`.
         ("size", "<i8"),
         ("length", "<i8"),  # How many tokens it would give to the table without a cut.
         ("encoded", "<i8"),  # How many it had as it was encoded.
         ("digest", "V16"),  # With `dedupe`: equal for samples with the same tokens and tensors.
         # For the findings, once it is `examined`:
-        ("examined_digest", "V16"),
+        ("checksum", "<u8"),
         ("unknown", "<f8"),
         ("boilerplate", "<f8"),
         ("file", "<i4"),
@@ -52,7 +52,7 @@ _shared_of = operator.attrgetter(
 class Traits:
     """What is known of a sample beyond numbers. Samples that are alike in it share one."""
 
-    origin: Origin  # If it is shared, its position and hashes are those of any one record.
+    origin: Origin  # If it is shared, its position is that of any one record.
     restarts: tuple[int, ...] = ()  # Where positions start again from 0, after the first.
     packed: NDArray[np.uint8] | None = None  # A processor's tensors.
 
@@ -78,18 +78,17 @@ class Samples:
                 return item
             key = id(item) if apart else (_shared_of(item.origin), item.restarts)
             if key not in shared:
-                shared[key] = Traits(item.origin, item.restarts, item.packed)
+                origin = dataclasses.replace(item.origin, hashes=bytes)  # It holds the text.
+                shared[key] = Traits(origin, item.restarts, item.packed)
             return shared[key]
 
         facts = np.zeros(len(items), FACTS)
         facts["live"] = live = np.array([isinstance(item, Sample) for item in items], bool)
         facts["length"] = facts["encoded"] = [item.length for item in items]
         ids = Lists.of([sample.ids for sample in samples], np.int32)
-        hashes = b"".join(sample.origin.hashes for sample in samples)
         columns: dict[str, Any] = {
             "start": ids.starts,
             "size": ids.lengths,
-            "hashes": np.frombuffer(hashes, "<u8").reshape(-1, 3),
             "file": [sample.origin.file for sample in samples],
             "index": [sample.origin.index for sample in samples],
             "head": [sample.head for sample in samples],
@@ -155,6 +154,13 @@ class Samples:
         """The samples with other tokens. A dropped record has an empty list."""
         facts = self.having(start=ids.starts, size=ids.lengths, **columns).facts
         return Samples(facts, self.about, ids.values, mask)
+
+    def with_hashes(self, items: Sequence[Any]) -> "Samples":
+        """The samples with the hashes of those still live. They were made `of` these items."""
+        hashes = np.zeros((len(self), 3), "<u8")
+        data = b"".join([item.origin.hashes() for item in itertools.compress(items, self.live)])
+        hashes[self.live] = np.frombuffer(data, "<u8").reshape(-1, 3)
+        return self.having(hashes=hashes)
 
     def with_restarts(self, restarts: dict[int, tuple[int, ...]]) -> "Samples":
         """The samples, of which those at these places start their positions again elsewhere."""

@@ -1,13 +1,15 @@
 """The hashes by which a record is known again, in its own table and in another."""
 
+import functools
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from calibfeed_server.pipeline.items import MARKS, Chat, Tokens, Waveform
+from calibfeed_server.pipeline.items import MARKS, Chat, Ids, Tokens, Waveform
 from calibfeed_server.pipeline.samples import Samples
 from calibfeed_server.store.record_hashes import HASH_BYTES, Hashes
 from calibfeed_server.store.row_blocks import Counts, Lists, Values
@@ -18,14 +20,20 @@ _WHITE_SPACE = b" \t\r\n"
 
 def record_hashes(
     file: str, index: int, content: str | Chat | Tokens, prompt: Chat | None
-) -> bytes:
-    """Hashes a record's position, its content, and the part of that which gives its row.
+) -> Callable[[], bytes]:
+    """A function that hashes a record's position, its content, and the part that gives its row.
 
-    `file` stands for the file's bytes. `prompt` is that part, if it is not the whole.
+    `file` stands for the file's bytes. `prompt` is that part, if it is not the whole. Hashing costs
+    a third of what encoding does, so it waits until the record is known not to be dropped.
     """
+    part = None if prompt is None else _hashed_part(prompt)
+    return functools.partial(_hashes, f"{file} {index}", _hashed_part(content), part)
+
+
+def _hashes(position: str, content: str | Ids, prompt: str | Ids | None) -> bytes:
     whole = _content_hash(content)
-    position = _hash(f"{file} {index}".encode(errors="surrogatepass"))
-    return position + whole + (whole if prompt is None else _content_hash(prompt))
+    part = whole if prompt is None else _content_hash(prompt)
+    return _hash(position.encode(errors="surrogatepass")) + whole + part
 
 
 def token_hashes(files: Sequence[str], numbers: Counts, indexes: Counts, tokens: Lists) -> Hashes:
@@ -40,13 +48,28 @@ def token_hashes(files: Sequence[str], numbers: Counts, indexes: Counts, tokens:
 def sample_digests(samples: Samples) -> Values:
     """For each sample, 16 bytes that are equal for samples with the same tokens and tensors."""
     data: Iterable[Any] = _bytes_of(Lists(samples.flat(samples.ids), samples.sizes))
-    if any(getattr(own, "packed", None) is not None for own in set(samples.about.tolist())):
-        tensors = (getattr(own, "packed", None) for own in samples.about)
-        data = (
-            ids if own is None else b"".join([ids, own.data])
-            for ids, own in zip(data, tensors, strict=True)
-        )
+    if tensors := _tensors(samples):
+        data = map(b"".join, zip(data, tensors, strict=True))
     return _digests(data)[:, :2].copy().view("V16")[:, 0]
+
+
+def sample_checksums(samples: Samples) -> Hashes:
+    """Like `sample_digests`, far faster, and only good enough to estimate a share of duplicates."""
+    ids, sums = Lists(samples.flat(samples.ids), samples.sizes), np.zeros(len(samples), np.uint32)
+    filled = ids.lengths > 0
+    sums[filled] = np.add.reduceat(ids.values.view(np.uint32), ids.starts[filled], dtype=np.uint32)
+    checks = list(map(zlib.crc32, _bytes_of(ids)))
+    if tensors := _tensors(samples):
+        checks = list(map(zlib.crc32, tensors, checks))
+    return np.array(checks, np.uint64) << np.uint64(32) | sums
+
+
+def _tensors(samples: Samples) -> list[Any]:
+    """The bytes of each record's tensors, or nothing if none has any."""
+    if all(getattr(own, "packed", None) is None for own in set(samples.about.tolist())):
+        return []
+    packed = (getattr(own, "packed", None) for own in samples.about)
+    return [b"" if own is None else own.data for own in packed]
 
 
 def _bytes_of(lists: Lists) -> Iterator[memoryview]:
@@ -60,24 +83,31 @@ def _digests(data: Iterable[Any]) -> Hashes:
     return np.frombuffer(joined, "<u8").reshape(-1, 4)
 
 
-def with_attachment(hashes: bytes, data: bytes | Waveform) -> bytes:
+def with_attachment(before: Callable[[], bytes], data: bytes | Waveform) -> Callable[[], bytes]:
     """A record's hashes, with one more image or clip as a part of its content."""
     own = _hash(data if isinstance(data, bytes) else np.array(data.samples, "<f4").tobytes())
+    hashes = before()
     position, *contents = (hashes[at : at + HASH_BYTES] for at in range(0, len(hashes), HASH_BYTES))
-    return position + b"".join(_hash(content + own) for content in contents)
+    return functools.partial(bytes, position + b"".join(_hash(each + own) for each in contents))
 
 
-def _content_hash(content: str | Chat | Tokens) -> bytes:
-    """Hashes the content before any template or cut, and without white space or roles.
+def _hashed_part(content: str | Chat | Tokens) -> str | Ids:
+    """The content before any template or cut, and without roles.
 
     So a question and its answer are the same record as a chat, as two columns and as one text.
     """
     if isinstance(content, Tokens):
-        return _hash(_TOKENS + content.ids.tobytes())
-    words = content if isinstance(content, str) else "".join(_words(content))
+        return content.ids
+    return content if isinstance(content, str) else "".join(_words(content))
+
+
+def _content_hash(content: str | Ids) -> bytes:
+    """Hashes tokens, or text without its white space and the marks of media."""
+    if not isinstance(content, str):
+        return _hash(_TOKENS + content.tobytes())
     for mark in MARKS.values():
-        words = words.replace(mark, "")
-    return _hash(words.encode(errors="surrogatepass").translate(None, _WHITE_SPACE))
+        content = content.replace(mark, "") if mark[0] in content else content
+    return _hash(content.encode(errors="surrogatepass").translate(None, _WHITE_SPACE))
 
 
 def _words(chat: Chat) -> Iterator[str]:

@@ -5,10 +5,11 @@ import functools
 import numpy as np
 
 from calibfeed.contract.recipe import Recipe
-from calibfeed_server.pipeline.records.hashing import sample_digests
-from calibfeed_server.pipeline.samples import Flags, Samples
+from calibfeed_server.pipeline.items import Ids
+from calibfeed_server.pipeline.records.hashing import sample_checksums
+from calibfeed_server.pipeline.samples import Samples
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
-from calibfeed_server.store.row_blocks import Counts, Lists, gathered
+from calibfeed_server.store.row_blocks import Counts, Lists
 
 # Shares are judged on the first so many kept records of each source, which bounds time and memory.
 EXAMINED = 10_000
@@ -40,23 +41,29 @@ class Examiner:
             unknown = np.maximum(_counts(Lists(flags, sizes)), unknown)
         if self.chat_model and plain.any():
             # Text with markers inside it was rendered before it came here.
-            lengths = np.maximum(sizes - facts["head"] - 1, 0) * plain
-            inside = gathered(samples.ids, facts["start"] + facts["head"], lengths)
-            plain = plain * (_counts(Lists(self._is_marker.take(inside), lengths)) == 0)
+            markers, starts = self._markers_in(samples.ids), facts["start"]
+            before_end = markers.searchsorted(starts + sizes - 1)
+            plain = plain * (before_end <= markers.searchsorted(starts + facts["head"]))
         preamble = preamble * (kept if self._recipe.fit == "window" else 1)
         return samples.having(
             examined=True,
-            examined_digest=sample_digests(samples),
+            checksum=sample_checksums(samples),
             unknown=unknown,
             boilerplate=np.minimum(sizes, preamble + markup * kept),
             plain=plain,
         )
 
+    def _markers_in(self, ids: Ids) -> Counts:
+        """The places of the added tokens. Their ids lie close together, as a rule."""
+        if not len(markers := self._markers):
+            return np.empty(0, np.int64)
+        near = np.flatnonzero((ids >= markers[0]) & (ids <= markers[-1]))
+        places: Counts = near[markers[markers.searchsorted(ids[near])] == ids[near]]
+        return places
+
     @functools.cached_property
-    def _is_marker(self) -> Flags:
-        is_marker = np.zeros(self._tokenizer.vocab_size, bool)
-        is_marker[[index for index in self._tokenizer.markers if index != self._unknown]] = True
-        return is_marker
+    def _markers(self) -> Ids:
+        return np.array(sorted(self._tokenizer.markers.keys() - {self._unknown}), np.int32)
 
 
 def _counts(flags: Lists) -> Counts:

@@ -40,7 +40,7 @@ class Findings:
         self._recipe, self._examiner = recipe, examiner
         self._positions = positions_of(tokenizer.reference)
         self._examined: Counter[int] = Counter()
-        self._distinct: set[bytes] = set()
+        self._distinct: set[int] = set()
         self._tokens = self._plain = 0
         self._boilerplate = self._unknown = 0.0
 
@@ -50,7 +50,7 @@ class Findings:
         kept = kept.take(slice(room))
         facts = (kept if kept.facts["examined"].all() else self._examiner.examine(kept)).facts
         self._examined[source] += room
-        self._distinct.update(facts["examined_digest"].tolist())
+        self._distinct.update(facts["checksum"].tolist())
         self._tokens += int(facts["size"].sum())
         self._plain += int(facts["plain"].sum())
         # Added one by one, so that the sums do not depend on the chunks.

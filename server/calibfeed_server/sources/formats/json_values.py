@@ -9,6 +9,7 @@ from calibfeed_server.sources.formats.base import BadRecord
 
 # Not strict: a tab typed inside a string can mean only one thing.
 DECODER = json.JSONDecoder(strict=False)
+_NESTING = {dict, list}
 
 
 def parse_json(text: str, where: str, settings: Settings) -> Any:
@@ -21,6 +22,8 @@ def parse_json(text: str, where: str, settings: Settings) -> Any:
         raise BadRecord("a number has too many digits") from None
     except RecursionError:
         raise too_deep(where, settings) from None
+    if type(value) is dict and _NESTING.isdisjoint(map(type, value.values())):
+        return value  # Counting the brackets in a long text takes almost half as long as parsing.
     brackets = text.count("[") + text.count("{")
     if brackets > settings.max_nesting and _is_deeper(value, settings.max_nesting):
         raise too_deep(where, settings)
