@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from calibfeed import CalibfeedError, InvalidRequest, NotFound, Recipe, Source
+from calibfeed.prepare.listing import Listing
 from calibfeed.prepare.paths import data_files, local_path
 from calibfeed.recipe_files.storage import is_recipe_file
 from harness.words import as_text, served_rows, word_rows, word_tokenizer, write_words
@@ -119,7 +120,7 @@ def test_any_source_string_gives_files_a_name_or_a_typed_error(tmp_path, monkeyp
             outcomes.add(type(path and data_files(path)))
         except CalibfeedError as error:
             outcomes.add(type(error))
-    assert outcomes == {dict, type(None), InvalidRequest, NotFound}
+    assert outcomes == {Listing, type(None), InvalidRequest, NotFound}
 
 
 class TestTheResolvedRecipe:
