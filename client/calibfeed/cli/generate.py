@@ -58,8 +58,7 @@ def generate(
 
     \b
     Example:
-      calibfeed generate prompts.yaml --url http://127.0.0.1:8000/v1 --model Qwen/Qwen3-8B \\
-        --name own-answers --temperature 0.6 --max-tokens 4096 --seq-len 8192
+      calibfeed generate prompts.yaml --url http://127.0.0.1:8000/v1 --model qwen3 --name answers
     """
     options = {flag: value for flag, value in flags.items() if value not in (None, ())}
     source = Recipe.load(prompts) if is_recipe_file(prompts) else prompts

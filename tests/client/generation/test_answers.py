@@ -170,3 +170,16 @@ def test_it_works_inside_a_running_event_loop(generate, prompts):
         return generate(prompts(["one?"]))
 
     assert served_rows(asyncio.run(cell())) == [plain(turns("one?", "ONE?"))]
+
+
+def test_a_rank_reads_answers_while_others_are_made(generate, prompts, model_server, client, name):
+    seen = []
+
+    def after_a_read():
+        batch = next(iter(client.dataset(name).numpy(layout="strided", dp_size=1)))
+        seen.append(batch["input_ids"][0].tolist())
+        return completion("B")
+
+    model_server.replies = {"b": after_a_read}
+    assert generate(prompts(list("ab"))).num_rows == 2
+    assert seen == [plain(turns("a", "A"))]

@@ -123,3 +123,14 @@ def test_a_source_that_has_changed_is_refused(client, prompts, tmp_path):
         read(table)
     with pytest.raises(calibfeed.InvalidRequest, match=r"a\.jsonl has changed"):
         read(client.dataset(table.id))
+
+
+def test_live_and_imported_tables_are_refused(client, prompts, words, name, tmp_path):
+    client.writer(name, tokenizer=words).put(["w2"])
+    table = client.prepare(prompts(["Carried here?"]))
+    table.export(tmp_path / "a.calibfeed")
+    client.remove(table.id)
+    imported = client.import_table(tmp_path / "a.calibfeed")
+    for kind, given in [("live", client.dataset(name)), ("imported", imported)]:
+        with pytest.raises(calibfeed.InvalidRequest, match=f"The {kind} table .* only tokens"):
+            read(given)
