@@ -52,7 +52,7 @@ spec:
             - { name: CALIBFEED_LOG_FORMAT, value: json }
             # Half of the volume: builds and tables that are being read need room besides.
             - { name: CALIBFEED_CACHE_SIZE, value: 20GiB }
-            # Two builds at this limit fit in the container's, so a large one fails alone.
+            # Two small and two large builds at this limit fit in the container's, so each fails alone.
             - { name: CALIBFEED_MAX_BUILD_MEMORY, value: 3GiB }
           ports:
             - { name: grpc, containerPort: 50051 }
@@ -72,7 +72,7 @@ spec:
             failureThreshold: 4
           resources:
             requests: { cpu: "2", memory: 2Gi }
-            limits: { memory: 8Gi }
+            limits: { memory: 14Gi }
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

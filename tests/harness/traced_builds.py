@@ -23,6 +23,7 @@ def note(**fields):
         file.write(json.dumps({"pid": os.getpid(), **fields}) + "\\n")
 
 def install():
+    import psutil
     from calibfeed_server.builds import tasks
     from calibfeed_server.builds.executors import parallel
     from calibfeed_server.pipeline import mapping, plan
@@ -65,6 +66,7 @@ def install():
             seed=self.plan.recipe.seed, number=chunk.number, helper=helper, started=started,
             ended=time.time(), threads=len(os.listdir("/proc/self/task")),
             node=os.environ.get("TEST_NODE"), mismatched=encoder.mismatched,
+            memory=psutil.Process().memory_info().rss / 1024**2,
         )
         return mapped
 
@@ -85,6 +87,7 @@ class Mapping(NamedTuple):
     threads: int
     node: str | None  # Of Ray's.
     mismatched: bool
+    memory: float  # Of the process, in MiB.
 
 
 class Trace:

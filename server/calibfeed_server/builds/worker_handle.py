@@ -64,6 +64,7 @@ class Worker:
         self._orders = orders
         self._settings = settings
         self._cores = 0
+        self._unanswered = False
         self._first_progress: float | None = None
         self._last_news = self._seconds_left = 0.0
         orders.setblocking(False)
@@ -138,7 +139,7 @@ class Worker:
 
     async def run(self, task: Job, report: Report, watch: Callable[[], None]) -> dict[str, Any]:
         """Runs a task, and calls `watch` now and then. If this raises, stop the worker."""
-        self.last_tokenizer = task.tokenizer_key
+        self.last_tokenizer, self._unanswered = task.tokenizer_key, True
         started = self._last_news = time.monotonic()
         self._send(task)
         answer, enforce = asyncio.create_task(self._answer(report)), self._settings.enforce
@@ -157,8 +158,10 @@ class Worker:
 
     async def stop(self) -> None:
         """Kills the worker, and the processes that map its chunks."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._pid, signal.SIGKILL)
+        # The id of one that ended while it was idle may be another process's by now.
+        if self.alive or self._unanswered:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._pid, signal.SIGKILL)
         self.close()
         if self._child:
             await self._child.wait()
@@ -180,6 +183,7 @@ class Worker:
             while (line := await self._answers.readline()).endswith(b"\n"):
                 message: dict[str, Any] = json.loads(line)
                 if "progress" not in message:
+                    self._unanswered = False
                     return message
                 progress = Progress(**{"stage": "building", **message["progress"]})
                 self._last_news = time.monotonic()

@@ -4,11 +4,15 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import calibfeed
 from harness.jobs import rows_of
+from harness.memory import peak_of_build
 from harness.server import wait_for
 from harness.traced_builds import (
     contents,
@@ -82,6 +86,24 @@ def test_a_slow_chunk_does_not_let_reading_run_ahead(client, trace, texts, token
     mapped = {each.number: each for each in trace.mapped(102)}
     meanwhile = [number for number, each in mapped.items() if each.started < mapped[10].ended]
     assert 10 < max(meanwhile) <= 10 + 2 * 3
+
+
+def test_memory_stays_level_at_ten_times_the_size(
+    client, traced_server, trace, tokenizer, tmp_path
+):
+    """The tables have 12 and 117 MiB. Each peak is of the build's own process, and of a helper."""
+
+    def peaks(seed, rows):
+        ids = pa.FixedSizeListArray.from_arrays(np.arange(rows * 2048, dtype=np.int32) % 200, 2048)
+        pq.write_table(pa.table({"input_ids": ids}), path := tmp_path / f"{rows}.parquet")
+        trace.order(seed, **COSTLY)
+        table, _, own = peak_of_build(traced_server, in_order(path, tokenizer, seed))
+        assert table.num_rows == rows
+        return own, max(each.memory for each in trace.mapped(seed) if each.helper)
+
+    client.prepare(in_order(calibfeed.Source(rows=["w1"]), tokenizer, 118))
+    for small, large in zip(peaks(119, 1500), peaks(120, 15_000), strict=True):
+        assert large - small < 30
 
 
 def test_a_sample_is_read_little_beyond_its_end(client, trace, texts, tokenizer):
