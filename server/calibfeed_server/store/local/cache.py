@@ -7,6 +7,7 @@ tables/ID/       manifest.json, the files that it lists, and `pinned` if it is p
 uploads/DIGEST   callers' files and downloads
 memo/            resolved revisions and tokenizer fingerprints
 locks/ tmp/      builds under way
+checkpoints/ID/  the work of unfinished builds
 damaged/ID/      tables that failed their check
 """
 
