@@ -43,7 +43,7 @@ def _transfer_queue(job: dict[str, Any], folder: Path) -> Process:
     python = ROOT / ".envs" / "transfer-queue" / "bin" / "python"
     command = [ROOT / "tests" / "ray" / "run", python, "-m"]
     command += ["benchmarks.programs.with_transfer_queue", json.dumps(job)]
-    return Process(list(map(str, command)), folder, RAY_USAGE_STATS_ENABLED="0")
+    return Process(list(map(str, command)), folder, RAY_USAGE_STATS_ENABLED="0", TQ_NUM_THREADS="1")
 
 
 def _waiting(client: calibfeed.Client, run: Run) -> Row:

@@ -132,7 +132,7 @@ async def _shared_state(settings: Settings, cache: Cache) -> tuple[Ledger, Lease
 def _shelf(cache: Cache) -> Shelf:
     if isinstance(cache, ReplicaCache):
         return BucketShelf(cache.store)
-    return FolderShelf(cache.root, cache.scratch)
+    return FolderShelf(cache.root)
 
 
 async def _add_standard_services(server: grpc.aio.Server) -> health.aio.HealthServicer:

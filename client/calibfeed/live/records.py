@@ -10,40 +10,71 @@ import numpy as np
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.live import check_put_source
 from calibfeed.contract.recipe import Source
-from calibfeed.contract.wire.puts import TOKEN_COLUMNS, as_array, split_tokens
+from calibfeed.contract.wire.puts import TOKEN_COLUMNS, BareRows, as_array, split_tokens
 from calibfeed.contract.wire.recipes import encode_source
 from calibfeed.prepare.memory_rows import json_line, visible_rows
 from calibfeed.v1 import live_pb2
 
 _PIECE_BYTES = 1024**2
 
+# A record without its columns of tokens, and those columns.
+_Split = tuple[Any, dict[str, Any]]
+
 
 def put_messages(live_id: str, key: str, records: Any) -> list[live_pb2.PutRequest]:
     """Encodes the records once, so that a retry sends the same ones."""
-    source = records if isinstance(records, Source) else Source(rows=_as_records(records))
+    first = live_pb2.PutRequest(live_id=live_id, key=key)
+    bare, split = _matrix(records), []
+    if isinstance(records, Source):
+        first.source.CopyFrom(encode_source(replace(_checked(records), path="put", rows=None)))
+        split = list(map(split_tokens, visible_rows(records.rows)))
+    elif bare is None:
+        split = list(map(split_tokens, visible_rows(Source(rows=_as_records(records)).rows)))
+        bare = _bare_rows(split)
+    lines, tokens = _as_lines(split) if bare is None else (b"", bare.ids.tobytes())
+    if bare is not None:
+        first.row_lengths.extend(bare.lengths.tolist())
+        first.narrow = bare.narrow
+    first.lines, first.tokens = lines[:_PIECE_BYTES], tokens[:_PIECE_BYTES]
+    further = [
+        slice(at, at + _PIECE_BYTES)
+        for at in range(_PIECE_BYTES, max(len(lines), len(tokens)), _PIECE_BYTES)
+    ]
+    return [first, *(live_pb2.PutRequest(lines=lines[at], tokens=tokens[at]) for at in further)]
+
+
+def _checked(source: Source) -> Source:
     if source.rows is None:
         raise InvalidRequest(
             "A put takes records that are in memory, not a path. Read the file, or prepare it and "
             "mix it with the sealed table, as Source('table://NAME')."
         )
     check_put_source(source)
-    lines: list[str] = []
-    arrays: list[Any] = []
-    for number, record in enumerate(visible_rows(source.rows)):
-        rest, columns = split_tokens(record)
-        lengths = json.dumps({name: len(values) for name, values in columns.items()})
+    return source
+
+
+def _as_lines(split: list[_Split]) -> tuple[bytes, bytes]:
+    lines = []
+    for number, (rest, own) in enumerate(split):
+        lengths = json.dumps({name: len(each) for name, each in own.items()})
         lines.append(f"[{json_line(rest, number)},{lengths}]\n")
-        arrays += map(np.ascontiguousarray, columns.values())
-    text, tokens = "".join(lines).encode(), b"".join(arrays)
-    messages = [
-        live_pb2.PutRequest(
-            lines=text[at : at + _PIECE_BYTES], tokens=tokens[at : at + _PIECE_BYTES]
-        )
-        for at in range(0, max(len(text), len(tokens), 1), _PIECE_BYTES)
-    ]
-    options = encode_source(replace(source, path="put", rows=None))
-    messages[0].MergeFrom(live_pb2.PutRequest(live_id=live_id, key=key, source=options))
-    return messages
+    arrays = [np.ascontiguousarray(each).data for _, own in split for each in own.values()]
+    return "".join(lines).encode(), b"".join(arrays)
+
+
+def _matrix(given: Any) -> BareRows | None:
+    """The rows of a matrix of ids, with no work for each of them."""
+    ids = as_array(given)
+    if isinstance(ids, np.ndarray) and ids.ndim == 2 and ids.dtype.kind in "iu" and len(ids):
+        return BareRows.narrowed(ids, np.full(len(ids), ids.shape[1]))
+    return None
+
+
+def _bare_rows(split: list[_Split]) -> BareRows | None:
+    if not split or any(rest or own.keys() != {"input_ids"} for rest, own in split):
+        return None
+    rows = [own["input_ids"] for _, own in split]
+    return BareRows.narrowed(np.concatenate(rows), np.array(list(map(len, rows))))
 
 
 def _as_records(given: Any) -> Any:

@@ -26,18 +26,22 @@ class OpenWriterResponse(_message.Message):
     def __init__(self, missing: _Optional[_Union[_dataset_pb2.MissingFiles, _Mapping]] = ..., live_id: _Optional[str] = ..., sealed: bool = ...) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ("live_id", "key", "source", "lines", "tokens")
+    __slots__ = ("live_id", "key", "source", "lines", "tokens", "row_lengths", "narrow")
     LIVE_ID_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     LINES_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ROW_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    NARROW_FIELD_NUMBER: _ClassVar[int]
     live_id: str
     key: str
     source: _recipe_pb2.Source
     lines: bytes
     tokens: bytes
-    def __init__(self, live_id: _Optional[str] = ..., key: _Optional[str] = ..., source: _Optional[_Union[_recipe_pb2.Source, _Mapping]] = ..., lines: _Optional[bytes] = ..., tokens: _Optional[bytes] = ...) -> None: ...
+    row_lengths: _containers.RepeatedScalarFieldContainer[int]
+    narrow: bool
+    def __init__(self, live_id: _Optional[str] = ..., key: _Optional[str] = ..., source: _Optional[_Union[_recipe_pb2.Source, _Mapping]] = ..., lines: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., row_lengths: _Optional[_Iterable[int]] = ..., narrow: bool = ...) -> None: ...
 
 class PutResponse(_message.Message):
     __slots__ = ("report_json", "first_row", "repeated")

@@ -8,14 +8,16 @@ from typing import Any
 from calibfeed.contract.live import check_put_source
 from calibfeed.contract.names import check_name
 from calibfeed.contract.plan import label
-from calibfeed.contract.wire.puts import malformed
+from calibfeed.contract.recipe import Source
+from calibfeed.contract.wire.puts import BareRows, malformed
 from calibfeed.contract.wire.recipes import decode_recipe, decode_source, refuse_unknown_fields
 from calibfeed.v1 import dataset_pb2
 from calibfeed.v1 import live_pb2 as pb
 from calibfeed_server.builds.build import Missing
 from calibfeed_server.builds.live.opening import Opener
-from calibfeed_server.builds.live.putting import Putter, Records
+from calibfeed_server.builds.live.putting import Putter
 from calibfeed_server.builds.live.sealing import Sealer
+from calibfeed_server.builds.live.tasks import Records
 from calibfeed_server.builds.preparer import Preparer
 from calibfeed_server.rpc.descriptions import dataset_message
 from calibfeed_server.rpc.incoming import next_piece
@@ -25,6 +27,15 @@ from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.live.tables import LiveTables
 
 _KEYS_A_MESSAGE = 4096
+_PLAIN_SOURCE = Source("The put")
+
+
+def _source(first: pb.PutRequest) -> Source:
+    if not first.HasField("source"):
+        return _PLAIN_SOURCE
+    first.source.location.name = _PLAIN_SOURCE.label
+    check_put_source(source := decode_source(first.source))
+    return source
 
 
 class WritingRpcs:
@@ -58,11 +69,17 @@ class WritingRpcs:
             if (first := await next_piece(pieces)) is None:
                 raise malformed("it has no message")
             refuse_unknown_fields(first)
-            first.source.location.name = "The put"
-            check_put_source(source := decode_source(first.source))
+            source = _source(first)
             key = label("key", first.key)
             table = await self._live.get(first.live_id, fresh=False)
-            records = Records(key, source, *await self._receive(first, pieces))
+            lines, tokens = await self._receive(first, pieces)
+            if not first.row_lengths:
+                records = Records(key, source, lines, tokens)
+            elif lines or first.HasField("source"):
+                raise malformed("it has row_lengths beside lines or a source")
+            else:
+                bare = BareRows.received(tokens, first.row_lengths, first.narrow)
+                records = Records(key, source, bare=bare)
             added = await self._putter.put(table, records, context.peer())
         number = table.numbers[key]
         return pb.PutResponse(

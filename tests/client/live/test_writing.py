@@ -327,3 +327,31 @@ def test_the_async_client_writes_and_reads(server):
         return all_numbers(await reading)
 
     assert asyncio.run(scenario()) == [[0, 1], [2]]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"min_len": 3}, {"fit": "full"}, {"fit": "window"}, {"max_token_share": 0.5}]
+)
+def test_puts_that_skip_the_worker_give_the_table_of_those_that_do_not(client, server, options):
+    rng = np.random.default_rng(0)
+    lengths = [[6] * 256, [6, 6], [1, 2, 6], [3, 4], [7, 6], [0, 6], [6]]
+    puts = [[{"input_ids": rng.integers(0, 49_152, n)} for n in each] for each in lengths]
+    bare, as_sources = (open_writer(client, seq_len=6, **options) for _ in range(2))
+    for records in puts:
+        ours, theirs = bare.put(records), as_sources.put(Source(rows=records))
+        for name in theirs.keys() - {"findings", "sources", "key"}:
+            assert ours[name] == theirs[name], name
+    with pytest.raises(InvalidRequest, match="token id 49152 is outside"):
+        bare.put(np.full((1, 6), 49_152))
+    second = sorted((server.cache_dir / "live" / "parts" / bare.id).iterdir())[1]
+    assert second.read_bytes().startswith(b"ARROW") == ("max_token_share" in options)
+    rows = range(250, client.dataset(bare.name).num_rows)
+    assert list(client.dataset(bare.name).rows(rows)) == list(
+        client.dataset(as_sources.name).rows(rows)
+    )
+    table = bare.seal()
+    assert table.id == as_sources.seal().id
+    held = Recipe(
+        Source(rows=puts[1] + numbered(0, 1)), tokenizer=SMOL, num_samples=None, exclude=table
+    )
+    assert client.prepare(held).report.dropped == {"excluded": 2}

@@ -1,7 +1,7 @@
 """The records of a put as bytes: JSON lines, with their columns of tokens apart as int32."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,38 @@ TOKEN_COLUMNS = (
     *("input_ids", "attention_mask", "position_ids"),
     *("loss_mask", "assistant_masks", "labels"),
 )
+_NARROW_TYPE = np.dtype("<u2")
+
+
+class BareRows(NamedTuple):
+    """Records that have only `input_ids`."""
+
+    ids: NDArray[Any]  # All rows, one after another.
+    lengths: NDArray[np.int64]
+
+    @classmethod
+    def narrowed(cls, ids: NDArray[Any], lengths: NDArray[np.int64]) -> "BareRows | None":
+        """The rows in the narrowest type of the wire, or None if they fit neither."""
+        low, high = int(ids.min(initial=0)), int(ids.max(initial=0))
+        for kind in (_NARROW_TYPE, TOKEN_TYPE):
+            if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max:
+                return cls(np.ascontiguousarray(ids, kind).reshape(-1), lengths)
+        return None
+
+    @classmethod
+    def received(cls, tokens: bytes, lengths: Sequence[int], narrow: bool) -> "BareRows":
+        kind, counts = _NARROW_TYPE if narrow else TOKEN_TYPE, np.array(lengths, np.int64)
+        if counts.sum() * kind.itemsize != len(tokens):
+            raise malformed("its row_lengths do not add up to its tokens")
+        return cls(np.frombuffer(tokens, kind), counts)
+
+    @property
+    def narrow(self) -> bool:
+        return self.ids.dtype == _NARROW_TYPE
+
+    def records(self) -> list[dict[str, Any]]:
+        rows = np.split(self.ids.astype(TOKEN_TYPE), np.cumsum(self.lengths)[:-1])
+        return [{"input_ids": row} for row in rows]
 
 
 def as_array(value: Any) -> Any:

@@ -5,18 +5,18 @@ import contextlib
 import time
 import zlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from typing import Any
 
 from cachetools import TTLCache
 
 from calibfeed.contract.errors import InvalidRequest, LimitExceeded
 from calibfeed.contract.options import option_names
-from calibfeed.contract.recipe import Recipe, Source
+from calibfeed.contract.recipe import Recipe
 from calibfeed_server.builds import exclusions
 from calibfeed_server.builds.build import BuildTools
 from calibfeed_server.builds.identity import ResolvedTokenizer, check_trust
-from calibfeed_server.builds.live.tasks import PutTask
+from calibfeed_server.builds.live.direct import direct_part, position_of
+from calibfeed_server.builds.live.tasks import PutTask, Records
 from calibfeed_server.runtime import metrics
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.live.parts import Put
@@ -29,16 +29,6 @@ from calibfeed_server.store.table import TABLE_FILE
 # Counting all other tables takes too long to do for each put.
 _COUNT_SECONDS = 10.0
 _COUNTED_TABLES = 4096
-
-
-@dataclass(frozen=True)
-class Records:
-    """What a caller has sent."""
-
-    key: str
-    source: Source
-    lines: bytes
-    tokens: bytes
 
 
 class _Duplicates(Exception):
@@ -65,8 +55,9 @@ class Putter:
         seen: frozenset[bytes] = frozenset()
         while True:
             try:
-                put, body = await self._shape(table, records, seen, caller)
-                return await self._commit(table, put, body)
+                part = records.bare and direct_part(table, records.key, records.bare)
+                part = part or await self._shape(table, records, seen, caller)
+                return await self._commit(table, *part)
             except _Duplicates as found:
                 seen |= found.digests
             except (InvalidRequest, LimitExceeded):
@@ -94,9 +85,8 @@ class Putter:
                 tokenizer,
                 folder,
                 recipe,
-                f"{table.id} {records.key}",
-                records.lines,
-                records.tokens,
+                position_of(table, records.key),
+                records,
                 seen,
                 [each.folder for each in excluded],
             )
@@ -128,14 +118,18 @@ class Putter:
             if digests := table.digests.intersection(put.digests):
                 raise _Duplicates(digests)
             _check_media(table, put)
-            size = table.size + put.size
+            size = table.size + put.joined_size
             what = f"With this put the live table would have {size:,} bytes, which"
             self._settings.enforce("max_table_bytes", size, what)
             self._settings.enforce("cache_size", size, what)
             self._naming.check_kept(others + size)
 
+        def keep(number: int) -> None:
+            if put.report["rows"]:
+                self._live.rows.keep(table, number, memoryview(body))
+
         async with turn(self._settings, self._tools, table):
-            added = await table.add(put, body, check)
+            added = await table.add(put, body, check, keep)
         metrics.PUT_ROWS.inc(added * put.report["rows"])
         return added
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from calibfeed.contract.errors import NotEnoughData
 from calibfeed_server.builds.build import BuildTools
+from calibfeed_server.builds.live.direct import direct_hashes
 from calibfeed_server.builds.live.putting import turn
 from calibfeed_server.runtime import logs
 from calibfeed_server.runtime.settings import Settings
@@ -80,8 +81,9 @@ class Sealer:
                     name = parts.part_name(table.id, number)
                     if (body := parts.read_body(table.history.shelf, name, put)) is None:
                         raise parts.damaged(name)
-                    writer.extend(part_rows(table, number, body))
-                    write_hashes(bytes(body[put.table_bytes :]))
+                    writer.extend(rows := part_rows(table, number, body))
+                    stored = bytes(body[put.table_bytes :])
+                    write_hashes(direct_hashes(table, put, rows) if put.bare_type else stored)
         return file_digest(path)
 
 

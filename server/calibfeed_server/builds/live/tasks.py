@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from calibfeed.contract.options import changed_options
-from calibfeed.contract.recipe import Recipe
-from calibfeed.contract.wire.puts import join_tokens, malformed
+from calibfeed.contract.recipe import Recipe, Source
+from calibfeed.contract.wire.puts import BareRows, join_tokens, malformed
 from calibfeed_server.builds.identity import ResolvedTokenizer
 from calibfeed_server.builds.tokenizers import loaded_tokenizer
 from calibfeed_server.runtime.settings import Settings
@@ -21,6 +21,17 @@ from calibfeed_server.store.record_hashes import read_hashes
 from calibfeed_server.store.table import TABLE_FILE, TableWriter
 
 _WHERE = "The put's"
+
+
+@dataclass(frozen=True)
+class Records:
+    """What a caller has sent: lines with their tokens, or bare ids."""
+
+    key: str
+    source: Source
+    lines: bytes = b""
+    tokens: bytes = b""
+    bare: BareRows | None = None
 
 
 @dataclass(frozen=True)
@@ -56,8 +67,7 @@ class PutTask(_WithTokenizer):
 
     recipe: Recipe  # Its one source has the put's options.
     position: str  # What the positions of its records are hashed with.
-    lines: bytes
-    tokens: bytes
+    records: Records
     seen: frozenset[bytes]  # The digests of samples that the table is known to have.
     excluded: Sequence[Path]
 
@@ -93,8 +103,12 @@ class PutTask(_WithTokenizer):
         }
 
     def _records(self, settings: Settings) -> list[Any]:
-        lines = enumerate(self.lines.splitlines(), 1)
-        records = list(join_tokens((_parsed(*line, settings) for line in lines), self.tokens))
+        if self.records.bare is not None:
+            return self.records.bare.records()
+        lines = enumerate(self.records.lines.splitlines(), 1)
+        records = list(
+            join_tokens((_parsed(*line, settings) for line in lines), self.records.tokens)
+        )
         if not changed_options(self.recipe.sources[0]):
             return records
         # Patterns and filters look at plain values.

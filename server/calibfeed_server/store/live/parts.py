@@ -1,5 +1,6 @@
 """The file of one put: an Arrow table, its records' hashes, and the put's description.
 
+A put of bare ids that needed no shaping has its rows' lengths as uint32 and then its ids instead.
 The description is JSON. After it come its length and CRC-32 as little-endian 32-bit numbers, and
 8 bytes that end in the format version. So a table's history is read from its files' ends alone.
 """
@@ -18,6 +19,7 @@ FORMAT_VERSION = 1
 _MARK = b"cf part"
 _TAIL = struct.Struct("<II7sB")
 _USUAL_DESCRIPTION_BYTES = 16 * 1024
+_JOINED_ROW_BYTES = 96  # Beside its tokens: its hashes, and the other columns.
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,14 @@ class Put:
     table_bytes: int = 0
     hash_bytes: int = 0
     checksum: int = 0  # The CRC-32 of the table and the hashes.
+    bare_type: str = ""  # NumPy's name for the type of bare ids.
+
+    @property
+    def joined_size(self) -> int:
+        """At least as many bytes as the put will take in the sealed table."""
+        if not self.bare_type:
+            return self.size
+        return int(4 * self.report["tokens"] + _JOINED_ROW_BYTES * self.report["rows"])
 
     @property
     def size(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from calibfeed.contract.plurals import counted
+from calibfeed_server.store.live.parts import Put
 
 Report = dict[str, Any]
 
@@ -20,7 +21,8 @@ _OF_SHARES = {
 }
 
 
-def joined_report(reports: list[Report]) -> Report:
+def joined_report(puts: list[Put]) -> Report:
+    reports = [put.report for put in puts]
     totals = {
         **{name: sum(report[name] for report in reports) for name in _SUMMED},
         "dropped": _added(report["dropped"] for report in reports),
@@ -39,7 +41,8 @@ def joined_report(reports: list[Report]) -> Report:
         "left_out_by_template": _added(source["left_out_by_template"] for source in sources),
         "first_bad_row": next(filter(None, (source["first_bad_row"] for source in sources)), None),
     }
-    return {**totals, "findings": list(_findings(reports)), "sources": [source | totals]}
+    examined = [put.report for put in puts if not put.bare_type]
+    return {**totals, "findings": list(_findings(examined)), "sources": [source | totals]}
 
 
 def _added(counts: Iterable[dict[str, int]]) -> dict[str, int]:

@@ -78,8 +78,12 @@ class PartRows:
                     return None
                 raise parts.damaged(name)
             if key not in self._kept:
-                self._kept[key] = part_rows(table, number, body), len(body)
+                self.keep(table, number, body)
         return self._kept[key][0]
+
+    def keep(self, table: LiveTable, number: int, body: memoryview) -> None:
+        """Holds a part in memory for the readers that are about to ask for it."""
+        self._kept[table.id, number] = part_rows(table, number, body), len(body)
 
     def expire(self) -> None:
         self._kept.expire()
@@ -87,8 +91,12 @@ class PartRows:
 
 def part_rows(table: LiveTable, number: int, body: memoryview) -> RowBlock:
     """The rows of a part that has any. Their records are counted from the table's first."""
-    file = pa.ipc.open_file(pa.py_buffer(body[: table.puts[number].table_bytes]))
-    block = RowBlock.joined([_block(file.get_batch(at)) for at in range(file.num_record_batches)])
+    put = table.puts[number]
+    if put.bare_type:
+        block = _bare_block(body, put.report["rows"], put.bare_type)
+    else:
+        file = pa.ipc.open_file(pa.py_buffer(body[: put.table_bytes]))
+        block = RowBlock.joined([_block(file.get_batch(n)) for n in range(file.num_record_batches)])
     indexes = block.lists["record_indexes"]
     shifted = Lists(indexes.values + table.records_before[number], indexes.lengths)
     return RowBlock(block.lists | {"record_indexes": shifted}, block.source)
@@ -101,3 +109,16 @@ def _block(batch: Any) -> RowBlock:
         if name != "source"
     }
     return RowBlock(lists, np.from_dlpack(batch["source"]).view(np.int32))
+
+
+def _bare_block(body: memoryview, rows: int, kind: str) -> RowBlock:
+    """Rows that are each one whole record."""
+    lengths = np.frombuffer(body, "<u4", rows).astype(np.int64)
+    ones, zeros = np.ones(rows, np.int64), np.zeros(rows, np.int32)
+    lists = {
+        "input_ids": Lists(np.frombuffer(body, kind, offset=4 * rows), lengths),
+        "segments": Lists(lengths.astype(np.int32), ones),
+        "record_files": Lists(zeros, ones),
+        "record_indexes": Lists(np.arange(rows), ones),
+    }
+    return RowBlock(lists, zeros)

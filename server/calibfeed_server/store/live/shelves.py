@@ -3,12 +3,13 @@
 import contextlib
 import os
 import shutil
+import uuid
 from pathlib import Path
 from typing import Protocol
 
 from calibfeed.contract.errors import NotFound
 from calibfeed_server.store.replicated.object_store import ObjectStore
-from calibfeed_server.store.scratch import Scratch, sync
+from calibfeed_server.store.scratch import sync
 
 LIVE_FOLDER = "live"
 
@@ -35,24 +36,28 @@ class Shelf(Protocol):
 
 
 class FolderShelf:
-    def __init__(self, cache_root: Path, scratch: Scratch) -> None:
+    def __init__(self, cache_root: Path) -> None:
         self._root = cache_root / LIVE_FOLDER
-        self._scratch = scratch
 
     def create(self, name: str, data: bytes) -> bool:
         path = self._root / name
-        if not path.parent.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            for folder in (path.parent.parent, self._root, self._root.parent):
-                sync(folder)
-        with self._scratch.folder() as scratch:
-            (draft := scratch / "file").write_bytes(data)
-            sync(draft)
-            try:
-                os.link(draft, path)
-            except (FileExistsError, FileNotFoundError):  # The second is a table being removed.
-                return False
-        self.settle(name.rpartition("/")[0])
+        if not (folder := path.parent).exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            for above in (folder.parent, self._root, self._root.parent):
+                sync(above)
+        # The draft of a killed server stays until its folder goes.
+        draft = folder / f".{uuid.uuid4().hex}"
+        try:
+            with draft.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.link(draft, path)
+            sync(folder)
+        except (FileExistsError, FileNotFoundError):  # The second is a table being removed.
+            return False
+        finally:
+            draft.unlink(missing_ok=True)
         return True
 
     def read(self, name: str, last: int | None = None) -> bytes | None:
@@ -67,7 +72,7 @@ class FolderShelf:
 
     def names(self, folder: str) -> list[str]:
         with contextlib.suppress(FileNotFoundError):
-            return os.listdir(self._root / folder)
+            return [name for name in os.listdir(self._root / folder) if name[0] != "."]
         return []
 
     def settle(self, folder: str) -> None:

@@ -77,21 +77,31 @@ class LiveTable:
         if news.sealed_as and not self.ended:
             self._note(Put(None, time.time()))
 
-    async def add(self, put: Put, body: bytes, check: Callable[[], None]) -> bool:
+    async def add(
+        self,
+        put: Put,
+        body: bytes,
+        check: Callable[[], None],
+        added: Callable[[int], None] = lambda number: None,
+    ) -> bool:
         """Makes a put the next one, or ends the table. False if that had been done before.
 
-        `check` may refuse it, and sees the table as it is just before the put.
+        `check` may refuse it, and sees the table as it is just before the put. `added` is
+        told the put's number before any reader is.
         """
         # Shielded, so that readers hear of a put whose caller has left.
-        return await asyncio.shield(self._add(put, encode_part(put, body), check))
+        return await asyncio.shield(self._add(put, encode_part(put, body), check, added))
 
-    async def _add(self, put: Put, data: bytes, check: Callable[[], None]) -> bool:
+    async def _add(
+        self, put: Put, data: bytes, check: Callable[[], None], added: Callable[[int], None]
+    ) -> bool:
         async with self._turn:
             while not (self.ended if put.key is None else put.key in self.numbers):
                 self.refuse_if_ended()
                 check()
-                if await self._in_thread(self.history.add, len(self.puts), data):
+                if await self._in_thread(self.history.add, number := len(self.puts), data):
                     self._note(put)
+                    added(number)
                     break
                 await self._catch_up()
             else:
@@ -117,7 +127,7 @@ class LiveTable:
             self.rows_before.append(self.num_rows + put.report["rows"])
             self.records_before.append(self.records_before[-1] + put.report["rows_read"])
             self.digests.update(put.digests)
-            self.size += put.size
+            self.size += put.joined_size
             self.written_at = max(self.written_at, put.time)
         self._notify()
 

@@ -130,7 +130,7 @@ class LiveTables:
             "num_rows": table.rows_before[len(puts)],
             "model": terms["model"] | table.media_model,
             "engine": "+".join(sorted(engines)),
-            "report": await asyncio.to_thread(joined_report, [put.report for put in puts]),
+            "report": await asyncio.to_thread(joined_report, puts),
         }
 
     async def folder(self, table: LiveTable) -> Path:

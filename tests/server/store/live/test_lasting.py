@@ -193,6 +193,8 @@ def test_a_damaged_part_is_an_error_and_never_a_wrong_row(server, harm):
         {"lines": b'[{}, {"input_ids": -1}]\n', "tokens": bytes(8)},
         {"lines": b'[{}, {"input_ids": 1}]\n', "tokens": bytes(7)},
         {"lines": b"\xff\n"},
+        {"row_lengths": [3], "tokens": bytes(8)},
+        {"row_lengths": [2], "tokens": bytes(8), "lines": b"x"},
         {"key": ""},
         {"live_id": "../tables"},
     ],

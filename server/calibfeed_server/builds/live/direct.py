@@ -1,0 +1,72 @@
+"""A short cut for a put of bare ids that the pipeline would keep as they are.
+
+Such a put needs no worker. It is stored as it came, and its records are hashed at the seal. Any put
+that might be cut, dropped or refused is left to the pipeline, so that only that has messages.
+"""
+
+import time
+import zlib
+from collections import Counter
+
+import numpy as np
+
+from calibfeed.contract.wire.puts import BareRows
+from calibfeed_server.pipeline.report.histograms import histogram
+from calibfeed_server.store.live.parts import Put
+from calibfeed_server.store.live.table import LiveTable
+from calibfeed_server.store.row_blocks import RowBlock
+
+# Findings come from the pipeline, so it gets all puts until the table has so many rows.
+EXAMINED_ROWS = 256
+# Larger puts would hold up the event loop.
+_MOST_TOKENS = 2**20
+_MOST_ROWS = 4096
+
+_SHAPING = ("max_token_share", "dedupe", "loss_mask", "exclude")
+
+
+def direct_part(table: LiveTable, key: str, rows: BareRows) -> tuple[Put, bytes] | None:
+    """The part of a put, or None if the pipeline must make it."""
+    recipe, ids, lengths = table.terms["recipe"], rows.ids, rows.lengths
+    seq_len = recipe["seq_len"]
+    least = seq_len if recipe["fit"] in ("full", "window") else max(recipe["min_len"] or 0, 1)
+    if (
+        table.num_rows < EXAMINED_ROWS
+        or not (0 < len(ids) <= _MOST_TOKENS and len(lengths) <= _MOST_ROWS)
+        or table.terms["is_processor"]
+        or recipe["fit"] not in ("truncate", "full", "window")
+        or any(recipe[option] for option in _SHAPING)
+        or not least <= lengths.min() <= lengths.max() <= seq_len
+        or not 0 <= ids.min() <= ids.max() < table.terms["model"]["vocab_size"]
+    ):
+        return None
+    counts = Counter(lengths.tolist())
+    totals = {
+        **dict.fromkeys(("rows", "rows_read", "rows_kept"), len(lengths)),
+        "dropped": {},
+        "tokens": len(ids),
+        "tokens_cut": 0,
+        "longest_segment": max(counts),
+        "histogram": histogram(counts, [seq_len], counts),
+    }
+    source = {"name": "The put", "form": "tokens", "notes": [], "columns_left_out": []}
+    source_details = {"left_out_by_template": {}, "first_bad_row": None}
+    report = {**totals, "findings": [], "sources": [{**source, **source_details, **totals}]}
+    body = b"".join([lengths.astype("<u4").data, ids.data])
+    checksum, kind = zlib.crc32(body), ids.dtype.str
+    put = Put(key, time.time(), report, table_bytes=len(body), checksum=checksum, bare_type=kind)
+    return put, body
+
+
+def direct_hashes(table: LiveTable, put: Put, rows: RowBlock) -> bytes:
+    """The hashes that the pipeline would have given the records of such a put."""
+    from calibfeed_server.pipeline.records.hashing import token_hashes
+
+    tokens, places = rows.lists["input_ids"], np.arange(len(rows))
+    tokens = tokens._replace(values=tokens.values.astype(np.int32))
+    return token_hashes([position_of(table, put.key)], places * 0, places, tokens).tobytes()
+
+
+def position_of(table: LiveTable, key: str | None) -> str:
+    """What the positions of a put's records are hashed with, in the place of a file's digest."""
+    return f"{table.id} {key}"
