@@ -23,7 +23,12 @@ APART := --ignore tests/integration --ignore tests/cluster --ignore tests/releas
 stubs = .envs/proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/calibfeed/v1/*.proto
 
-.PHONY: help test test-slow test-cluster test-release test-ray test-transformers test-integration soak bench study lint format proto demo lock
+.DEFAULT_GOAL := help
+.PHONY: environments help test test-slow test-cluster test-release test-ray test-transformers test-integration soak bench study lint format proto demo lock
+
+# All that the test targets install, so that CI can download it while the first tests run.
+environments: $(DEV) $(TOOLS) $(QUANTIZERS:%=.envs/%/.ready) \
+	$(TRANSFORMERS:%=.envs/transformers-%/.ready) .envs/transformers-4/.ready
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-18s%s\n", $$1, $$2}'
@@ -61,8 +66,10 @@ test-integration: $(DEV) $(QUANTIZERS:%=.envs/%/.ready) ## Quantize with the rea
 soak: $(DEV) ## Run mixed jobs on a small cache, with random kills, for SOAK_SECONDS
 	.venv/bin/python tests/soak.py --seconds $(SOAK_SECONDS)
 
-# A quick run leaves TransferQueue out.
-bench: $(DEV) $(PEERS) $(if $(filter --quick,$(ARGS)),,.envs/transfer-queue/.ready) ## Measure, beside the peers
+# A quick run leaves TransferQueue out. In a full one, no peer may spend its time on compiling.
+FULL = $(if $(filter --quick,$(ARGS)),,$(1))
+bench: $(DEV) $(PEERS) $(call FULL,.envs/transfer-queue/.ready) ## Measure, beside the peers
+	$(call FULL,-.venv/bin/python -m compileall -qq -j 0 $(PEERS:%/.ready=%/lib))
 	.venv/bin/python -m benchmarks $(ARGS)
 
 # The study runs in llm-compressor's environment, and its server in ours.
@@ -119,8 +126,7 @@ $(TOOLS): requirements/tools.txt
 	@touch $@
 
 # One quantizer and the thin client, or one release of transformers.
-# Compiling all of an environment takes minutes. Only those whose start is timed need it.
+# Compiling all of an environment takes minutes, and a run needs little of it.
 .envs/%/.ready: requirements/%.txt pyproject.toml | $(UV)
-	requirements/install $(@D) --requirements $< --editable . \
-		$(if $(filter $@,$(PEERS)),,--no-compile-bytecode)
+	requirements/install $(@D) --requirements $< --editable . --no-compile-bytecode
 	@touch $@
