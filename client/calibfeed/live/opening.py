@@ -3,20 +3,18 @@
 import contextlib
 from typing import Any
 
-from calibfeed.contract.errors import InvalidRequest, Unavailable
+from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.keywords import refuse_unknown
 from calibfeed.contract.live import FIXED_OPTIONS, refuse_option
 from calibfeed.contract.names import check_name
 from calibfeed.contract.options import option_names
-from calibfeed.contract.recipe import Files, Recipe, Source
-from calibfeed.contract.wire.recipes import encode_recipe
+from calibfeed.contract.recipe import Recipe, Source
+from calibfeed.prepare.conversation import Conversation
 from calibfeed.prepare.progress import Progress
 from calibfeed.prepare.staging import StagingArea, anchor
-from calibfeed.prepare.upload import upload
 from calibfeed.transport.connection import Connection
-from calibfeed.v1 import live_pb2
-
-_MOST_UPLOAD_ROUNDS = 8
+from calibfeed.transport.retries import Retrier
+from calibfeed.v1 import dataset_pb2, live_pb2
 
 
 def open_table(
@@ -39,23 +37,24 @@ def open_table(
         contextlib.closing(Progress()) as progress,
     ):
         staged = stage.add(anchor(recipe, lambda name: False))
-        encode_recipe(staged, request.recipe)
-        locations = (staged.tokenizer, staged.sources[0].path)
-        files = [file for each in locations if isinstance(each, Files) for file in each.files]
+        opening = _Opening(connection, staged, stage, progress, None)
+        opening.name = name
+        connection.retry(opening.attempt)
+    return opening.answer
 
-        def attempt(stub: Any, _: object) -> live_pb2.OpenWriterResponse:
-            for _ in range(_MOST_UPLOAD_ROUNDS):
-                answer: live_pb2.OpenWriterResponse = stub.OpenWriter(
-                    request, metadata=connection.metadata
-                )
-                if not answer.HasField("missing"):
-                    return answer
-                lacked = [file for file in files if file.digest in answer.missing.digests]
-                places = [(file, stage.paths[file.digest]) for file in lacked]
-                upload(stub, connection.metadata, places, progress)
-            raise Unavailable("The server keeps losing the tokenizer. Raise its --cache-size.")
 
-        return connection.retry(attempt)
+class _Opening(Conversation):
+    """Calls `OpenWriter` in the place of `Prepare`, with the same uploads between the calls."""
+
+    name: str
+    answer: live_pb2.OpenWriterResponse
+
+    def _ask(self, stub: Any, retrier: Retrier) -> dataset_pb2.PrepareResponse:
+        request = live_pb2.OpenWriterRequest(name=self.name, recipe=self.request.recipe)
+        self.answer = stub.OpenWriter(request, metadata=self._metadata)
+        if self.answer.HasField("missing"):
+            return dataset_pb2.PrepareResponse(missing=self.answer.missing)
+        return dataset_pb2.PrepareResponse(prepared=dataset_pb2.Prepared())
 
 
 def _check_options(options: dict[str, Any]) -> None:

@@ -53,18 +53,19 @@ from calibfeed_server.store.local import uploads
 before(uploads.Incoming, "store", "upload")
 before(uploads.Incoming, "commit", "upload")
 before(uploads.Uploads, "adopt", "upload")
-before(table.TableWriter, "append", "build")
+before(table.TableWriter, "extend", "build")
 before(manifest, "seal", "publish")
 sys.addaudithook(audit)
 """
 
-ROWS, LENGTH = 1200, 2048  # An upload of about 16 pieces, and a table of three record batches.
+# An upload of about 16 pieces, over 30 chunks, and a table of three record batches.
+ROWS, LENGTH = 1200, 2048
 
 
 def kill_points():
     rng = random.Random(0)
     points = [("upload", step) for step in rng.sample(range(1, 18), 15)]
-    points += [("build", row) for row in rng.sample(range(1, ROWS - 100), 17)]
+    points += [("build", chunk) for chunk in rng.sample(range(1, 30), 17)]
     points += [("publish", step) for step in range(1, 19)]
     return rng.sample(points, 50)
 
