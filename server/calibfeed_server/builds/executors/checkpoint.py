@@ -24,8 +24,9 @@ from calibfeed_server.runtime.settings import GIB, Settings
 from calibfeed_server.store import locks
 
 FORMAT_VERSION = 1
-_PLACE = struct.Struct("<IQ")  # The chunk's source and number.
-_ENTRY = struct.Struct("<12sQI")  # That place, the result's length, and a CRC-32 of the two.
+# The chunk's source, its first record, its number of records, and whether an error follows them.
+_PLACE = struct.Struct("<IQI?")
+_ENTRY = struct.Struct(f"<{_PLACE.size}sQI")  # That place, the result's length, and a CRC-32.
 # With less free space than this, the checkpoint gives its room to the table.
 _RESERVE_BYTES = 1 * GIB
 
@@ -130,4 +131,5 @@ class Checkpoint:
 
 
 def _place(chunk: Chunk) -> bytes:
-    return _PLACE.pack(chunk.source, chunk.number)
+    """Names a chunk by its records, since an outage may cut one shorter than it was before."""
+    return _PLACE.pack(chunk.source, chunk.start, len(chunk), chunk.error is not None)

@@ -1,18 +1,30 @@
+import itertools
 import shutil
 import types
 
+import numpy as np
 import pytest
 
+from calibfeed import Recipe, Source, Unavailable
 from calibfeed_server.builds.executors import checkpoint
+from calibfeed_server.builds.executors.parallel import ParallelExecutor
+from calibfeed_server.pipeline import plan
+from calibfeed_server.pipeline.build import build_table
 from calibfeed_server.runtime.settings import Settings
+from calibfeed_server.sources.batches import Batch
+from calibfeed_server.sources.notes import Notes
+from calibfeed_server.sources.records import from_records
 from calibfeed_server.store.local.checkpoints import Checkpoints
+from harness.tables import word_tokenizer
+from harness.traced_builds import numbered_texts
 
 ID = "0" * 32
 RESULTS = {number: bytes([number]) * (10 + number) for number in range(4)}
 
 
-def chunk(number, source=0):
-    return types.SimpleNamespace(source=source, number=number)
+def chunk(number, source=0, size=10):
+    records = Batch((), np.arange(size))
+    return plan.Chunk(source, number, 10 * number, records, None, Notes(), None)
 
 
 @pytest.fixture
@@ -46,10 +58,38 @@ def stored(kept):
     return {number: data for number, data in found.items() if data is not None}
 
 
-def test_results_are_found_by_source_and_number(opened):
+def test_results_are_found_by_their_source_and_records(opened):
     fill(opened())
     assert opened().get(chunk(1, source=1)) is None
+    assert opened().get(chunk(1, size=9)) is None
     assert stored(opened()) == RESULTS
+
+
+@pytest.mark.parametrize("reachable", [20, 25, 29])
+def test_an_outage_inside_a_stored_chunk_is_not_taken_for_the_end_of_the_source(
+    opened, tmp_path, monkeypatch, reachable
+):
+    monkeypatch.setattr(plan, "CHUNK_RECORDS", 10)
+    source, settings = Source("texts.jsonl"), Settings(cache_dir=tmp_path)
+    recipe = Recipe(source, tokenizer="unused", num_samples=None, shuffle=False)
+    pace = types.SimpleNamespace(follow=lambda *_: None)
+
+    def until_the_outage(picks):
+        yield from itertools.islice(picks, reachable)
+        raise Unavailable("The source is out of reach.")
+
+    def rows_built(name, read):
+        stream = from_records(numbered_texts(50), "texts.jsonl")
+        stream.picks = read(stream.picks)
+        (output := tmp_path / name).mkdir()
+        given = (recipe, [plan.Input(source, stream)], word_tokenizer(), output, settings)
+        executor = ParallelExecutor(settings, opened(), pace, None, None)
+        return build_table(*given, lambda *_: None, (), executor).num_rows
+
+    assert rows_built("first", iter) == 50
+    with pytest.raises(Unavailable, match="out of reach"):
+        rows_built("second", until_the_outage)
+    assert rows_built("third", iter) == 50
 
 
 def test_no_cut_and_no_flipped_byte_gives_a_wrong_result(opened, folder):
