@@ -1,15 +1,20 @@
 import collections
 import random
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from calibfeed import Client
 from calibfeed.errors import InvalidRequest, LimitExceeded, NotFound, Unauthorized, Unavailable
+from calibfeed.generation.prompts import Prompts
 from calibfeed_server.sources.kinds.s3 import StoredObject
 from harness.cluster import Relay
 from harness.hub import parquet_bytes
 from harness.jobs import all_of, rows_of
 from harness.sources import Bench, files_in, jsonl
+from harness.tables import turns
+from harness.traced_builds import Trace, in_order, numbered_texts, write_tokenizer
 from harness.web import Reply, WebServer
 
 pytestmark = pytest.mark.slow
@@ -130,6 +135,27 @@ def test_a_server_builds_from_objects(s3, start_server):
     store.put("b.parquet", parquet_bytes([{"input_ids": row} for row in rows[4:]]))
     with Client(start_server(env=s3.env, allow_url=url).address) as client:
         assert rows_of(client.prepare(all_of(url))) == rows
+
+
+def test_prompts_on_s3_are_read_beside_a_large_build_from_there(s3, start_server, tmp_path):
+    """A copy of that build's worker would wait for ever for the threads of its S3 client."""
+    url, store = s3.new_prefix()
+    store.put("chats.jsonl", jsonl([{"messages": turns("w1", "w2")}]))
+    store.put("texts.jsonl", jsonl(numbered_texts(2000)))
+    trace, tokenizer = Trace(tmp_path / "trace"), write_tokenizer(tmp_path / "tokenizer")
+    flags = {"workers": 1, "cores": 1, "max_stall_seconds": 40}
+    client = Client(start_server(env=s3.env | trace.env, allow_url=url, **flags).address)
+    table = client.prepare(in_order(f"{url}/chats.jsonl", tokenizer, 1))
+    trace.order(2, sleep=0.5)
+    with ThreadPoolExecutor() as threads, tempfile.TemporaryFile() as file:
+        large = threads.submit(client.prepare, in_order(f"{url}/texts.jsonl", tokenizer, 2))
+        trace.wait_for_chunks(2, 3)
+        try:
+            prompts = [prompt.record for prompt in Prompts(table, file)]
+        finally:
+            trace.order(2)
+        assert large.result().num_rows == 2000
+    assert prompts == [{"messages": turns("w1")}]
 
 
 def test_files_that_are_not_read_do_not_change_the_sample(place, tmp_path):

@@ -23,7 +23,6 @@ from calibfeed_server.builds.tasks import Destination, Task
 from calibfeed_server.builds.worker_handle import Job
 from calibfeed_server.runtime import failures, logs, metrics
 from calibfeed_server.runtime.libraries import library_version
-from calibfeed_server.sources.kinds.s3 import StoredObjects
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.checkpoints import Checkpoints
 from calibfeed_server.store.local.tables import Entry
@@ -67,12 +66,13 @@ class BuildTools:
         put = functools.partial(self.cache.memo.put_shared, fresh_for=0)
         await self.cache.in_thread(put, resolved.tokenizer.key, fingerprint)
 
-    async def run(self, task: Job, caller: str) -> dict[str, Any]:
+    async def run(self, task: Job, caller: str, *, reads_s3: bool = False) -> dict[str, Any]:
         """Runs a short task in a worker, in its turn among the builds. It may be run twice."""
+        run = functools.partial(self.pool.run, task, lambda progress: None, reads_s3=reads_s3)
         async with self.queue.take(caller, lambda: None):
             with contextlib.suppress(WorkerDied):
-                return await self.pool.run(task, lambda progress: None)
-            return await self.pool.run(task, lambda progress: None)
+                return await run()
+            return await run()
 
     async def cached(self, resolved: ResolvedRecipe, fingerprint: str | None) -> Entry | None:
         """The table that answers this request, if it can be found with what is known."""
@@ -184,7 +184,7 @@ class Build:
     async def _attempt(
         self, output: Destination | None, excluded: Sequence[Path], grow: Callable[[bool], None]
     ) -> dict[str, Any]:
-        reads_s3 = any(isinstance(each.data, StoredObjects) for each in self._resolved.all_sources)
+        reads_s3 = any(self._resolved.on_s3)
         try:
             async with closed_in_thread(self._cache.scratch.folder()) as scratch:
                 task = Task(self._resolved, scratch, output, excluded)

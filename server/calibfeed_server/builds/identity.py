@@ -15,6 +15,7 @@ from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.kinds import data_root, modelscope, revisions
 from calibfeed_server.sources.kinds.base import ResolvedSource
+from calibfeed_server.sources.kinds.s3 import StoredObjects
 from calibfeed_server.sources.resolving import resolve
 from calibfeed_server.store.digests import json_digest
 from calibfeed_server.store.local.tables import ID_LENGTH
@@ -65,6 +66,11 @@ class ResolvedRecipe:
     @property
     def sources(self) -> tuple[ResolvedSource, ...]:
         return self.all_sources[:-1] if self.recipe.like else self.all_sources
+
+    @property
+    def on_s3(self) -> list[bool]:
+        """For each of `all_sources`, whether it is on S3, which a copy of a worker cannot read."""
+        return [isinstance(source.data, StoredObjects) for source in self.all_sources]
 
     @property
     def notes(self) -> list[str]:

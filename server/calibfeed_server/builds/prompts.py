@@ -37,7 +37,8 @@ async def write_prompts(
         return Missing(missing)
     await asyncio.to_thread(inputs.check_before)
     try:
-        await tools.run(_PromptsTask(resolved, table.folder / TABLE_FILE, output), caller)
+        task = _PromptsTask(resolved, table.folder / TABLE_FILE, output)
+        await tools.run(task, caller, reads_s3=any(resolved.on_s3))
     finally:
         await asyncio.to_thread(inputs.check_after)
     await asyncio.to_thread(cache.uploads.used, inputs.digests)

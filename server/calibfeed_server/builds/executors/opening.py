@@ -15,7 +15,6 @@ from calibfeed_server.builds.server_link import ServerLink
 from calibfeed_server.runtime.cores import available_cores
 from calibfeed_server.runtime.libraries import library_version, source_digest
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.sources.kinds.s3 import StoredObjects
 from calibfeed_server.store.digests import json_digest
 
 # The settings that can change what becomes of a record.
@@ -27,8 +26,7 @@ def open_executor(
     resolved: ResolvedRecipe, checkpoint: Path, settings: Settings, link: ServerLink, pace: Pace
 ) -> Iterator[ParallelExecutor]:
     """`checkpoint` is the folder in which the build finds and keeps its work."""
-    on_s3 = [isinstance(source.data, StoredObjects) for source in resolved.all_sources]
-    forks = functools.partial(Forks, link=link, on_s3=on_s3)
+    forks = functools.partial(Forks, link=link, on_s3=resolved.on_s3)
     ray = functools.partial(RayCluster, link=link, tokenizer=resolved.tokenizer)
     key = functools.cache(lambda: _checkpoint_key(resolved, settings))
     with contextlib.closing(Checkpoint(checkpoint, key, settings)) as kept:
