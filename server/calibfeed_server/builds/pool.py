@@ -111,6 +111,7 @@ class Pool:
         if latest.memory() > self._settings.max_build_memory // 2:
             unwanted.append(latest)
         kept = [worker for worker in self._idle if worker not in unwanted]
+        kept.sort(key=lambda worker: worker.original is None)  # A copy will not last in any case.
         idle, self._idle = self._idle, kept[-self._settings.workers :]
         if stopping := [worker.stop() for worker in idle if worker not in self._idle]:
             await asyncio.gather(*stopping)
