@@ -43,7 +43,7 @@ def test_the_workers_peak_memory_grows_by_less_than_200_mib(start_server, tmp_pa
     for number, path in enumerate(paths):
         mine = list(records(form))[number::sources]
         path.write_text("".join(json.dumps(record) + "\n" for record in mine))
-    server = start_server(workers=1)
+    server = start_server(workers=1, cores=1)  # So that no other process maps its chunks.
     with calibfeed.Client(server.address) as client:
         client.prepare(
             calibfeed.Recipe(calibfeed.Source(rows=["a"]), tokenizer=SMOL, num_samples=1)

@@ -97,7 +97,8 @@ def test_layouts_and_repeats_carry_the_images_along(prepare, qwen, tmp_path):
 
 @pytest.mark.slow
 def test_a_build_s_memory_does_not_grow_with_the_table(start_server, tmp_path):
-    server, source = start_server(), captioned(tmp_path / "many", 48, 256, 256)
+    """With one core, the worker that is measured also maps every image."""
+    server, source = start_server(cores=1), captioned(tmp_path / "many", 48, 256, 256)
     options = {"tokenizer": SMOLVLM, "processor_kwargs": media.FEW_TILES}
     Client(server.address).prepare(Recipe(source, num_samples=1, **options))
     (_, _, few), (dataset, _, many) = (
