@@ -1,5 +1,6 @@
 """Maps chunks on a Ray cluster, through a driver process. Ray places the tasks and retries them."""
 
+import copyreg
 import io
 import itertools
 import json
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 
 from calibfeed.contract import errors
 from calibfeed_server.builds import forking, frames
@@ -21,8 +23,11 @@ from calibfeed_server.builds.executors.work import Work, request
 from calibfeed_server.builds.identity import ResolvedTokenizer
 from calibfeed_server.builds.server_link import ServerLink
 from calibfeed_server.pipeline.mapping import Mapper
+from calibfeed_server.pipeline.plan import Plan
 from calibfeed_server.runtime import hidden_torch, logs
+from calibfeed_server.runtime.addresses import redact
 from calibfeed_server.runtime.libraries import library_version, source_digest
+from calibfeed_server.sources.kinds.downloads import Download
 
 # A worker must have the server's versions of these, and with a processor also of those.
 _DECIDING = ("calibfeed", "transformers", "tokenizers")
@@ -33,6 +38,20 @@ _CREDENTIALS = ("AWS_", "HF_", "HUGGING", "MODELSCOPE_")
 _LEAST_WIDTH = 2
 _FETCHED_AHEAD = 8
 _WATCH_SECONDS = 0.1
+
+
+def pickled_for_ray(plan: Plan) -> bytes:
+    """The plan without the passwords and signatures of its URLs, which only the server reads."""
+    named = [
+        replace(source, path=redact(source.path)) if isinstance(source.path, str) else source
+        for source in plan.recipe.all_sources
+    ]
+    pickler = pickle.Pickler(data := io.BytesIO())
+    pickler.dispatch_table = copyreg.dispatch_table | {
+        Download: lambda file: (Download, (redact(file.url), file.digest))
+    }
+    pickler.dump(replace(plan, recipe=plan.recipe.with_all_sources(named)))
+    return data.getvalue()
 
 
 class RayCluster:
@@ -104,7 +123,7 @@ class RayCluster:
             resolved,
             {digest: place.read_bytes() for _, place, digest in resolved.files},
             tokenizer.fingerprint,
-            pickle.dumps(self._mapper.plan),
+            pickled_for_ray(self._mapper.plan),
         )
         names = _DECIDING + (_DECIDING_MEDIA if tokenizer.processor else ())
         versions = {name: version for name in names if (version := library_version(name))}
