@@ -15,7 +15,8 @@ from calibfeed_server.builds.server_link import ServerLink
 from calibfeed_server.runtime.cores import available_cores
 from calibfeed_server.runtime.libraries import library_version, source_digest
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.store.digests import json_digest
+from calibfeed_server.sources.kinds.data_root import ServerFiles
+from calibfeed_server.store.digests import json_digest, signature
 
 # The settings that can change what becomes of a record.
 _DECIDING = ("engine", "max_record_bytes", "max_nesting", "max_image_pixels", "max_audio_seconds")
@@ -43,6 +44,7 @@ def open_executor(
 
 def _checkpoint_key(resolved: ResolvedRecipe, settings: Settings) -> str:
     """A digest of all that mapped chunks depend on, beyond the table's id."""
+    in_data_root = [one.data for one in resolved.all_sources if isinstance(one.data, ServerFiles)]
     return json_digest(
         [
             source_digest(),
@@ -52,5 +54,6 @@ def _checkpoint_key(resolved: ResolvedRecipe, settings: Settings) -> str:
             resolved.describe(""),  # Messages about bad rows name the caller's files.
             # A file that is read in place may have been other for a while.
             [file.local_signature for file in callers_files(resolved.recipe)],
+            [signature(file.path) for data in in_data_root for file in data.files.values()],
         ]
     )

@@ -1,4 +1,5 @@
 import itertools
+import os
 import shutil
 import types
 
@@ -6,8 +7,9 @@ import numpy as np
 import pytest
 
 from calibfeed import Recipe, Source, Unavailable
-from calibfeed_server.builds.executors import checkpoint
+from calibfeed_server.builds.executors import checkpoint, opening
 from calibfeed_server.builds.executors.parallel import ParallelExecutor
+from calibfeed_server.builds.identity import ResolvedRecipe, ResolvedTokenizer
 from calibfeed_server.pipeline import plan
 from calibfeed_server.pipeline.build import build_table
 from calibfeed_server.runtime.settings import Settings
@@ -15,6 +17,7 @@ from calibfeed_server.sources.batches import Batch
 from calibfeed_server.sources.notes import Notes
 from calibfeed_server.sources.records import from_records
 from calibfeed_server.store.local.checkpoints import Checkpoints
+from harness.sources import Bench
 from harness.tables import word_tokenizer
 from harness.traced_builds import numbered_texts
 
@@ -116,6 +119,24 @@ def test_results_of_another_key_or_format_are_removed(opened, folder, monkeypatc
     fill(opened())
     monkeypatch.setattr(checkpoint, "FORMAT_VERSION", 2)
     assert (stored(opened()), list(folder.iterdir())) == ({}, [])
+
+
+def test_the_key_tells_that_a_file_of_the_data_root_was_other_for_a_while(tmp_path):
+    (root := tmp_path / "root").mkdir()
+    bench, path = Bench(tmp_path / "cache", data_root=root), root / "a.txt"
+
+    def id_and_key():
+        recipe, tokenizer = Recipe("data://a.txt", tokenizer="any"), ResolvedTokenizer("any", False)
+        resolved = ResolvedRecipe(recipe, (bench.resolve("data://a.txt"),), tokenizer)
+        return resolved.dataset_id(""), opening._checkpoint_key(resolved, bench.access.settings)
+
+    path.write_text("one\n")
+    id, key = id_and_key()
+    assert id_and_key() == (id, key)
+    path.write_text("two\n")
+    path.write_text("one\n")
+    os.utime(path, (0, 0))  # So that it does not matter how fine the file system's clock is.
+    assert [now == then for now, then in zip(id_and_key(), (id, key), strict=True)] == [True, False]
 
 
 def test_results_that_another_user_wrote_are_not_read(opened, monkeypatch):
