@@ -50,7 +50,7 @@ def direct_part(table: LiveTable, key: str, rows: BareRows) -> tuple[Put, bytes]
         "histogram": histogram(counts, [seq_len], counts),
     }
     source = {"name": "The put", "form": "tokens", "notes": [], "columns_left_out": []}
-    source_details = {"left_out_by_template": {}, "first_bad_row": None}
+    source_details: dict[str, object] = {"left_out_by_template": {}, "first_bad_row": None}
     report = {**totals, "findings": [], "sources": [{**source, **source_details, **totals}]}
     body = b"".join([lengths.astype("<u4").data, ids.data])
     checksum, kind = zlib.crc32(body), ids.dtype.str
