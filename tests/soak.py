@@ -176,8 +176,9 @@ class Soak:
         rng = random.Random(seed)
         while not self.stop.wait(rng.uniform(3, 15)):
             if rng.random() < 0.5 and (workers := self.victim.workers()):
-                rng.choice(workers).kill()
-                self.count("workers killed")
+                with contextlib.suppress(psutil.NoSuchProcess):  # The pool ends spare ones.
+                    rng.choice(workers).kill()
+                    self.count("workers killed")
             else:
                 self.victim.kill()
                 self.victim.start()
@@ -190,8 +191,9 @@ class Soak:
 
         while not self.stop.wait(1):
             self.memory["server"].append(private(psutil.Process(self.steady.process.pid)))
-            (worker,) = self.steady.workers()
-            self.memory["worker"].append(private(worker))
+            with contextlib.suppress(psutil.NoSuchProcess):  # A spare one comes and goes.
+                worker = min(self.steady.workers(), key=psutil.Process.create_time)
+                self.memory["worker"].append(private(worker))
 
     def run(self):
         tasks = [*[self.run_jobs] * JOBS, self.kill_things, self.watch_memory]

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import re
 
 import grpc
 import pytest
@@ -130,7 +131,9 @@ def test_scrambled_ids_and_bytes_end_in_a_typed_error(server):
     with raw_stub(server) as stub:
         for word in WORDS:
             request = dataset_pb2.GetDatasetRequest(id=word)
-            assert outcome(lambda r=request: [stub.GetDataset(r)]) == "InvalidRequest"
+            could_be_name = re.fullmatch(r"[a-z][a-z0-9_-]*", word)
+            expected = "NotFound" if could_be_name else "InvalidRequest"
+            assert outcome(lambda r=request: [stub.GetDataset(r)]) == expected
     with grpc.insecure_channel(server.address) as channel:
         prepare = channel.unary_stream("/calibfeed.v1.CalibfeedService/Prepare")
         for _ in range(50):
