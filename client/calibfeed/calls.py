@@ -133,15 +133,15 @@ class Calls(Generic[D]):
         tables = (one if isinstance(one, Description) else self.dataset(one) for one in (a, b))
         return diff_tables(self.connection, *(table.feed for table in tables))
 
-    def remove(self, id: str) -> Removed:
-        request = dataset_pb2.DeleteDatasetRequest(id=string("id", id))
+    def remove(self, id: Description | str) -> Removed:
+        request = dataset_pb2.DeleteDatasetRequest(id=_reference(id))
         response = self.connection.call("DeleteDataset", request)
         removed = Removed(response.id)
         removed.names = list(response.names)
         return removed
 
-    def pin(self, id: str, pinned: bool) -> D:
-        request = dataset_pb2.PinDatasetRequest(id=string("id", id), pinned=flag("pinned", pinned))
+    def pin(self, id: Description | str, pinned: bool) -> D:
+        request = dataset_pb2.PinDatasetRequest(id=_reference(id), pinned=flag("pinned", pinned))
         return self.kind(self.connection, self.connection.call("PinDataset", request).dataset)
 
     def gc(self, max_bytes: int | None) -> Collected:
@@ -166,3 +166,8 @@ class Calls(Generic[D]):
             )
             for each in list_presets(self.connection, all=True)
         ]
+
+
+def _reference(table: Description | str) -> str:
+    """The id of a table that was passed as an object, or else the caller's name or id."""
+    return table.id if isinstance(table, Description) else string("id", table)

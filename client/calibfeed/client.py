@@ -111,11 +111,11 @@ class Client(_Connected):
         """How two tables differ, and which of `b`'s tokens `a` lacks. It needs no model."""
         return self._calls.diff(a, b)
 
-    def remove(self, id: str) -> Removed:
+    def remove(self, id: Dataset | str) -> Removed:
         """Removes a table. Returns its whole id, whose `names` are those that went with it."""
         return self._calls.remove(id)
 
-    def pin(self, id: str, *, pinned: bool = True) -> Dataset:
+    def pin(self, id: Dataset | str, *, pinned: bool = True) -> Dataset:
         """Keeps a table from eviction, or lets it go."""
         return self._calls.pin(id, pinned)
 
@@ -194,10 +194,10 @@ class AsyncClient(_Connected):
     async def diff(self, a: AsyncDataset | str, b: AsyncDataset | str) -> Diff:
         return await _in_thread(lambda: self._calls.diff(a, b))
 
-    async def remove(self, id: str) -> Removed:
+    async def remove(self, id: AsyncDataset | str) -> Removed:
         return await _in_thread(lambda: self._calls.remove(id))
 
-    async def pin(self, id: str, *, pinned: bool = True) -> AsyncDataset:
+    async def pin(self, id: AsyncDataset | str, *, pinned: bool = True) -> AsyncDataset:
         return await _in_thread(lambda: self._calls.pin(id, pinned))
 
     async def gc(self, *, max_bytes: int | None = None) -> Collected:

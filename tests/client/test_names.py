@@ -124,7 +124,7 @@ def test_a_name_works_wherever_an_id_does(client, first, run, tmp_path):
     assert (served_rows(rest), rest.recipe.exclude) == (ROWS[2:4], (two.id,))
     assert served_rows(client.dataset("team/two").holdout(1, exclude=["team/four"])) == ROWS[4:5]
     assert client.diff("team/two", "team/four")["unseen"] == 0.5
-    assert client.pin("team/two").id == two.id
+    assert client.pin("team/two").id == client.pin(two).id == two.id
     (tmp_path / "r.yaml").write_text(
         "{source: a.jsonl, tokenizer: words, num_samples: 1, shuffle: false, exclude: [team/four]}"
     )
