@@ -13,6 +13,7 @@ from calibfeed.v1 import dataset_pb2 as pb
 from calibfeed_server.builds import version_1
 from calibfeed_server.builds.build import Missing, Ready
 from calibfeed_server.builds.identity import ResolvedRecipe
+from calibfeed_server.builds.live.sealing import seal_lease
 from calibfeed_server.builds.preparer import Preparer
 from calibfeed_server.builds.renaming import json_as_named_by
 from calibfeed_server.rpc.auth import admin_only
@@ -109,7 +110,16 @@ class DatasetRpcs:
         self, request: pb.DeleteDatasetRequest, context: Any
     ) -> pb.DeleteDatasetResponse:
         id = await self._cache.expand(request.id)
-        id = await self._live.sealed_as(id) or id
+        async with contextlib.AsyncExitStack() as stack:
+            if await self._live.is_open(id):  # A seal under way would bring its rows back.
+                await stack.enter_async_context(seal_lease(self._preparer.tools, id))
+            id = await self._live.sealed_as(id) or id
+            names = await self._remove(id)
+        logs.event("removed", dataset=id, names=names, caller=context.peer())
+        return pb.DeleteDatasetResponse(id=id, names=names)
+
+    async def _remove(self, id: str) -> list[str]:
+        """Removes a table of any kind with its names, and returns those."""
         has_names = bool(await self._cache.names.of(id))
         try:
             await self._cache.remove(id)
@@ -120,8 +130,7 @@ class DatasetRpcs:
         names = []
         for each in (*await self._live.remove(id), id):
             names += await self._cache.names.remove_all(each)
-        logs.event("removed", dataset=id, names=names, caller=context.peer())
-        return pb.DeleteDatasetResponse(id=id, names=names)
+        return names
 
     @admin_only
     async def PinDataset(

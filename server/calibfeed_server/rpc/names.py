@@ -27,8 +27,7 @@ class NameRpcs:
             require_admin(self._settings, context.invocation_metadata(), "move a name")
         names, tags = list(request.names), dict(request.tags)
         labels = Labels(names, request.move, tags, list(request.removed_tags))
-        id = await self._cache.expand(request.id)
-        catalog = await self._naming.label(id, labels)
+        id, catalog = await self._naming.label(await self._cache.expand(request.id), labels)
         logs.event("labelled", dataset=id, names=names, move=request.move, caller=context.peer())
         return pb.LabelDatasetResponse(
             id=id, names=catalog.named.get(id), tags=catalog.tags.get(id)

@@ -43,7 +43,7 @@ class WritingRpcs:
         self._settings = settings
         self._preparer, self._cache = preparer, preparer.tools.cache
         self._live = live
-        self._opener = Opener(preparer.tools, live)
+        self._opener = Opener(settings, preparer.tools, live)
         self._putter = Putter(settings, preparer.tools, live)
         self._sealer = Sealer(settings, preparer.tools, live)
         self._puts = OpenCalls(settings, "max_queued_builds", "puts under way")

@@ -56,6 +56,7 @@ class Claiming:
         if not is_live_digest(terms.digest):
             return terms.dataset_id
         table = await self._live.find(terms.dataset_id, fresh=False)
-        if table and not table.sealed_as:
-            await table.refresh()
-        return (table and table.sealed_as) or terms.dataset_id
+        if table and table.sealed_as:
+            return table.sealed_as
+        # A seal hands out the new table before it has removed the live one.
+        return await self._live.sealed_as(terms.dataset_id) or terms.dataset_id

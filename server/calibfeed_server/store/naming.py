@@ -52,19 +52,25 @@ class Naming:
         self._settings = settings
         self._cache = cache
 
-    async def label(self, id: str, labels: Labels) -> Catalog:
-        """Gives a table all of these labels or none. Returns all names and tags after that."""
+    async def label(self, id: str, labels: Labels) -> tuple[str, Catalog]:
+        """Gives a table all of these labels or none. Returns its id, and all names and tags.
+
+        After its seal, the labels for a live table go to the table that it has become.
+        """
         async with contextlib.AsyncExitStack() as stack:
             is_live = False
             try:  # It is held, so that it is not evicted just before it has its name.
-                await stack.enter_async_context(self._cache.reading(id))
+                id = (await stack.enter_async_context(self._cache.reading(id))).manifest["id"]
             except StillOpen:
                 is_live = True
             change = functools.partial(self._change, id, labels, await self._live_sizes())
             _, after = await self._cache.names.update(change)
             if labels.names and not is_live:
                 await self._cache.ensure_shared(id)
-        return after
+        if is_live and self._cache.live and (sealed := await self._cache.live.sealed_as(id)):
+            await self._cache.names.move_all(id, sealed)  # The seal may have moved only the others.
+            return sealed, await self._cache.names.read()
+        return id, after
 
     def _change(self, id: str, labels: Labels, live: dict[str, Size], now: Catalog) -> Catalog:
         changed = labels.applied(now, id, f"The table {id} stays in the cache under its id.")
@@ -79,8 +85,8 @@ class Naming:
         live, added = await self._live_sizes(), {id: Size(size, True)}
         await self._cache.in_thread(self._check_room, now, changed, live, added)
 
-    async def kept_bytes(self, but: str) -> int:
-        """The size of all tables that cannot be evicted, but for one."""
+    async def kept_bytes(self, but: str = "") -> int:
+        """The size of all tables that cannot be evicted, without the one of the id `but`."""
         sizes = await self._cache.in_thread(self._cache.sizes) | await self._live_sizes()
         sizes.pop(but, None)
         return _kept_bytes(await self._cache.names.read(), sizes)

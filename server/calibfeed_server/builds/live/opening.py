@@ -10,21 +10,25 @@ from calibfeed.contract.live import FIXED_OPTIONS, refuse_option
 from calibfeed.contract.options import option_names
 from calibfeed.contract.recipe import Recipe
 from calibfeed_server.builds.build import BuildTools, Missing, library_versions
+from calibfeed_server.builds.exclusions import excluded_tables
 from calibfeed_server.builds.identity import ResolvedRecipe
 from calibfeed_server.builds.inputs import Inputs
 from calibfeed_server.builds.live.tasks import OpenTask
 from calibfeed_server.runtime import logs
+from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.digests import file_digest
 from calibfeed_server.store.live.history import Terms
 from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.live.tables import LiveTables
+from calibfeed_server.store.naming import Naming
 from calibfeed_server.store.scratch import closed_in_thread
 
 
 class Opener:
-    def __init__(self, tools: BuildTools, live: LiveTables) -> None:
+    def __init__(self, settings: Settings, tools: BuildTools, live: LiveTables) -> None:
         self._tools, self._cache = tools, tools.cache
         self._live = live
+        self._naming = Naming(settings, tools.cache)
 
     async def join(self, name: str) -> LiveTable:
         if table := await self._named(name):
@@ -49,12 +53,15 @@ class Opener:
             if (table := await self._named(name)) is None:
                 terms, files = await asyncio.to_thread(_terms, name, resolved, loaded, folder)
                 await asyncio.to_thread(inputs.check_after)
-                table = await self._create(name, terms, files, caller)
+                # No put could enter a table whose `exclude` cannot be read.
+                async with excluded_tables(self._cache, resolved.recipe.exclude):
+                    table = await self._create(name, terms, files, caller)
         return _fitting(table, name, resolved, loaded["fingerprint"])
 
     async def _create(
         self, name: str, terms: Terms, files: dict[str, bytes], caller: str
     ) -> LiveTable:
+        self._naming.check_kept(await self._naming.kept_bytes() + sum(map(len, files.values())))
         id = await self._live.create(terms, files)
         if await self._cache.names.create(name, id) == id:
             logs.event("live_opened", dataset=id, names=[name], caller=caller)

@@ -3,11 +3,12 @@
 Each step may be repeated, so a seal that a killed server left half done is finished by the next.
 """
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Any
 
-from calibfeed.contract.errors import NotEnoughData
+from calibfeed.contract.errors import CalibfeedError, NotEnoughData
 from calibfeed_server.builds.build import BuildTools
 from calibfeed_server.builds.live.direct import direct_hashes
 from calibfeed_server.builds.live.putting import turn
@@ -23,6 +24,11 @@ from calibfeed_server.store.local.tables import ID_LENGTH, Entry
 from calibfeed_server.store.record_hashes import hashes_writer
 from calibfeed_server.store.scratch import closed_in_thread
 from calibfeed_server.store.table import TABLE_FILE, TableWriter
+
+
+def seal_lease(tools: BuildTools, live_id: str) -> contextlib.AbstractAsyncContextManager[None]:
+    """The right to join a live table's parts, or to remove them."""
+    return tools.leases.hold(f"seal-{live_id}", lambda: None)
 
 
 class Sealer:
@@ -41,17 +47,28 @@ class Sealer:
 
         async with turn(self._settings, self._tools, table):
             await table.add(Put(None, time.time()), b"", refuse_empty)
-        async with self._tools.leases.hold(f"seal-{table.id}", lambda: None):
+        async with seal_lease(self._tools, table.id):
             await table.refresh()
-            if (id := table.sealed_as) is None:
-                id = await self._publish(table)
-                await self._cache.in_thread(table.history.record_seal, table.terms, table.puts, id)
-                logs.event("sealed", dataset=id, live_id=table.id, rows=table.num_rows)
+            id = table.sealed_as or await self._make_table(table)
             await self._cache.names.move_all(table.id, id)
             await self._cache.in_thread(table.history.clear)
             await table.refresh()
         await self._cache.make_room(keep=id)
         return await self._cache.describe(id)
+
+    async def _make_table(self, table: LiveTable) -> str:
+        """Publishes the joined table, records that on the shelf, and returns its id."""
+        try:
+            id = await self._publish(table)
+        except CalibfeedError:
+            # Replicas without a ledger share no lease, so another may have taken the parts.
+            await table.refresh()
+            if table.sealed_as:
+                return table.sealed_as
+            raise
+        await self._cache.in_thread(table.history.record_seal, table.terms, table.puts, id)
+        logs.event("sealed", dataset=id, live_id=table.id, rows=table.num_rows)
+        return id
 
     async def _publish(self, table: LiveTable) -> str:
         facts, files = await self._live.facts(table), await self._live.folder(table)

@@ -65,7 +65,7 @@ class PartRows:
 
     async def _part(self, table: LiveTable, number: int) -> RowBlock | None:
         key, name = (table.id, number), parts.part_name(table.id, number)
-        if key not in self._kept:
+        if (kept := self._kept.get(key)) is None:
             if key not in self._loading:
                 read = (table.history.shelf, name, table.puts[number])
                 self._loading[key] = asyncio.ensure_future(
@@ -77,13 +77,13 @@ class PartRows:
                 if table.sealed_as:
                     return None
                 raise parts.damaged(name)
-            if key not in self._kept:
-                self.keep(table, number, body)
-        return self._kept[key][0]
+            kept = self._kept.get(key) or self.keep(table, number, body)
+        return kept[0]
 
-    def keep(self, table: LiveTable, number: int, body: memoryview) -> None:
+    def keep(self, table: LiveTable, number: int, body: memoryview) -> tuple[RowBlock, int]:
         """Holds a part in memory for the readers that are about to ask for it."""
-        self._kept[table.id, number] = part_rows(table, number, body), len(body)
+        kept = self._kept[table.id, number] = part_rows(table, number, body), len(body)
+        return kept
 
     def expire(self) -> None:
         self._kept.expire()

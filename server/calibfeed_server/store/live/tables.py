@@ -10,7 +10,7 @@ from typing import Any
 
 from cachetools import TTLCache
 
-from calibfeed.contract.errors import CalibfeedError, NotFound
+from calibfeed.contract.errors import CalibfeedError, InvalidRequest, NotFound
 from calibfeed.contract.live import live_digest
 from calibfeed_server.store import manifest as manifests
 from calibfeed_server.store.live import history, parts
@@ -135,12 +135,21 @@ class LiveTables:
 
     async def folder(self, table: LiveTable) -> Path:
         """A folder on this machine with the table's `files`. It lasts while the table is in use."""
-        if table not in self._folders:
-            stack = contextlib.ExitStack()
-            weakref.finalize(table, stack.close)
+        if table in self._folders:
+            return self._folders[table]
+        with contextlib.ExitStack() as stack:
             folder = stack.enter_context(self._cache.scratch.folder())
-            await self._cache.in_thread(self._copy_files, table, folder)
-            self._folders[table] = folder
+            try:
+                await self._cache.in_thread(self._copy_files, table, folder)
+            except CalibfeedError:
+                await table.refresh()  # A seal or `rm` through another server takes the files too.
+                if table.sealed_as:
+                    raise InvalidRequest(
+                        f"The live table {table.terms['name']!r} has just been sealed. Try again."
+                    ) from None
+                raise
+            if self._folders.setdefault(table, folder) == folder:
+                weakref.finalize(table, stack.pop_all().close)
         return self._folders[table]
 
     def _copy_files(self, table: LiveTable, folder: Path) -> None:
@@ -152,12 +161,18 @@ class LiveTables:
                 raise parts.damaged(f"files/{table.id}/{name}") from None
 
     async def sizes(self) -> dict[str, int]:
-        return {table.id: table.size for table in await self.open_tables()}
+        """The bytes of each table that is not sealed, with its tokenizer's files."""
+        return {
+            table.id: table.size + sum(file["size"] for file in table.terms["files"].values())
+            for table in await self.open_tables()
+        }
 
     async def remove(self, id: str) -> list[str]:
         """Removes a live table, or those that became this ordinary one. Returns their ids."""
         sealed = await self.sealed_into(id)
         gone = [id] if await self.is_open(id) else sealed
+        if not gone:  # An `rm` that was killed may have left its parts.
+            await self._cache.in_thread(History(self._shelf, id).clear)
         for live_id in gone:
             await self._cache.in_thread(History(self._shelf, live_id).clear)
             if sealed:
