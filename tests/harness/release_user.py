@@ -96,6 +96,22 @@ def other_calls(address, arguments, folder):
     }
 
 
+def list_and_read(address, id):
+    """What `ls` prints, and for two layouts the number of a table's batches, or the error."""
+    from click.testing import CliRunner
+
+    from calibfeed.cli import main
+
+    listed = CliRunner().invoke(main, ["ls", "--server", address], catch_exceptions=False).output
+    table, batches = calibfeed.Client(address).dataset(id), []
+    for plan in ({"layout": "strided"}, {"layout": "dynamic", "job": id}):
+        try:
+            batches.append(sum(1 for _ in table.numpy(**plan)))
+        except calibfeed.CalibfeedError as error:
+            batches.append(str(error))
+    return {"listed": listed, "batches": batches}
+
+
 def public_names(manual):
     """Every name that programs, shell scripts and deployments may rely on."""
     return sorted({*_python_names(manual), *_flags(), *_variables()})

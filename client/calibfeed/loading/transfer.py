@@ -57,6 +57,7 @@ class Transfer:
             extra_tensors=extra_tensors,
             job_token=job_token,
             summarize=summarize,
+            follows_more=feed.live,
         )
 
     def request(self) -> fetch_pb2.FetchRequest:

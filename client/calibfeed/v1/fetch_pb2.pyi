@@ -36,7 +36,7 @@ class Position(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., row_offset: _Optional[int] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
-    __slots__ = ("dataset_id", "digest", "plan", "position", "max_batches", "extra_tensors", "job_token", "summarize")
+    __slots__ = ("dataset_id", "digest", "plan", "position", "max_batches", "extra_tensors", "job_token", "summarize", "follows_more")
     DATASET_ID_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,7 @@ class FetchRequest(_message.Message):
     EXTRA_TENSORS_FIELD_NUMBER: _ClassVar[int]
     JOB_TOKEN_FIELD_NUMBER: _ClassVar[int]
     SUMMARIZE_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_MORE_FIELD_NUMBER: _ClassVar[int]
     dataset_id: str
     digest: str
     plan: Plan
@@ -53,7 +54,8 @@ class FetchRequest(_message.Message):
     extra_tensors: _containers.RepeatedScalarFieldContainer[str]
     job_token: str
     summarize: bool
-    def __init__(self, dataset_id: _Optional[str] = ..., digest: _Optional[str] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., max_batches: _Optional[int] = ..., extra_tensors: _Optional[_Iterable[str]] = ..., job_token: _Optional[str] = ..., summarize: bool = ...) -> None: ...
+    follows_more: bool
+    def __init__(self, dataset_id: _Optional[str] = ..., digest: _Optional[str] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., max_batches: _Optional[int] = ..., extra_tensors: _Optional[_Iterable[str]] = ..., job_token: _Optional[str] = ..., summarize: bool = ..., follows_more: bool = ...) -> None: ...
 
 class FetchResponse(_message.Message):
     __slots__ = ("rows", "tensors", "continues", "job_token", "summary", "more", "model_json")

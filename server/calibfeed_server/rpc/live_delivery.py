@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass, replace
 
+from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.live import check_live_plan, live_digest
 from calibfeed.contract.plan import Plan, Position
 from calibfeed.contract.wire.batches import encode_block
@@ -36,6 +37,11 @@ class LiveFetch:
     sizes: Sizes
 
     async def messages(self, position: Position) -> AsyncGenerator[bytes, None]:
+        if not self.request.follows_more:
+            raise InvalidRequest(
+                f"The table {self.table.id} is live, and this client would take a pause for its "
+                "end. Upgrade calibfeed, or open the table again after its seal."
+            )
         check_live_plan(self.plan)
         if time.monotonic() - self.table.refreshed_at > _TRUSTED_SECONDS:
             await self.table.refresh()
