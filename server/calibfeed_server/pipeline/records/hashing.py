@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from calibfeed_server.pipeline.items import MARKS, Chat, Ids, Tokens, Waveform
 from calibfeed_server.pipeline.samples import Samples
@@ -51,8 +50,7 @@ def sample_digests(samples: Samples) -> Values:
     data: Iterable[Any] = _bytes_of(Lists(samples.flat(samples.ids), samples.sizes))
     if tensors := _tensors(samples):
         data = map(b"".join, zip(data, tensors, strict=True))
-    # These are compared only within one table, and SHA-256 would take a tenth of a build.
-    return np.frombuffer(bytearray().join(map(xxhash.xxh3_128_digest, data)), "V16")
+    return _digests(data)[:, :2].copy().view("V16")[:, 0]
 
 
 def sample_checksums(samples: Samples) -> Hashes:
