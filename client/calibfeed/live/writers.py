@@ -37,6 +37,9 @@ class _BaseWriter(Generic[D]):
         messages, metadata = put_messages(self.id, key, records), self._connection.metadata
 
         def attempt(stub: Any, _: object) -> Any:
+            if len(messages) == 1:
+                whole = live_pb2.PutAtOnceRequest(put=messages[0])
+                return stub.PutAtOnce(whole, metadata=metadata).put
             with cancelling(call := stub.Put.future(iter(messages), metadata=metadata)):
                 return call.result()
 

@@ -53,6 +53,18 @@ class PutResponse(_message.Message):
     repeated: bool
     def __init__(self, report_json: _Optional[str] = ..., first_row: _Optional[int] = ..., repeated: bool = ...) -> None: ...
 
+class PutAtOnceRequest(_message.Message):
+    __slots__ = ("put",)
+    PUT_FIELD_NUMBER: _ClassVar[int]
+    put: PutRequest
+    def __init__(self, put: _Optional[_Union[PutRequest, _Mapping]] = ...) -> None: ...
+
+class PutAtOnceResponse(_message.Message):
+    __slots__ = ("put",)
+    PUT_FIELD_NUMBER: _ClassVar[int]
+    put: PutResponse
+    def __init__(self, put: _Optional[_Union[PutResponse, _Mapping]] = ...) -> None: ...
+
 class ListPutsRequest(_message.Message):
     __slots__ = ("live_id",)
     LIVE_ID_FIELD_NUMBER: _ClassVar[int]

@@ -66,6 +66,11 @@ class CalibfeedServiceStub(object):
                 request_serializer=calibfeed_dot_v1_dot_live__pb2.PutRequest.SerializeToString,
                 response_deserializer=calibfeed_dot_v1_dot_live__pb2.PutResponse.FromString,
                 _registered_method=True)
+        self.PutAtOnce = channel.unary_unary(
+                '/calibfeed.v1.CalibfeedService/PutAtOnce',
+                request_serializer=calibfeed_dot_v1_dot_live__pb2.PutAtOnceRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_live__pb2.PutAtOnceResponse.FromString,
+                _registered_method=True)
         self.ListPuts = channel.unary_stream(
                 '/calibfeed.v1.CalibfeedService/ListPuts',
                 request_serializer=calibfeed_dot_v1_dot_live__pb2.ListPutsRequest.SerializeToString,
@@ -196,6 +201,13 @@ class CalibfeedServiceServicer(object):
 
     def Put(self, request_iterator, context):
         """Adds the rows of some records to a live table, all or none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutAtOnce(self, request, context):
+        """Put, for records that fit into one message. It costs both ends less than a stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -356,6 +368,11 @@ def add_CalibfeedServiceServicer_to_server(servicer, server):
                     servicer.Put,
                     request_deserializer=calibfeed_dot_v1_dot_live__pb2.PutRequest.FromString,
                     response_serializer=calibfeed_dot_v1_dot_live__pb2.PutResponse.SerializeToString,
+            ),
+            'PutAtOnce': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutAtOnce,
+                    request_deserializer=calibfeed_dot_v1_dot_live__pb2.PutAtOnceRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_live__pb2.PutAtOnceResponse.SerializeToString,
             ),
             'ListPuts': grpc.unary_stream_rpc_method_handler(
                     servicer.ListPuts,
@@ -567,6 +584,33 @@ class CalibfeedService(object):
             '/calibfeed.v1.CalibfeedService/Put',
             calibfeed_dot_v1_dot_live__pb2.PutRequest.SerializeToString,
             calibfeed_dot_v1_dot_live__pb2.PutResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutAtOnce(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/calibfeed.v1.CalibfeedService/PutAtOnce',
+            calibfeed_dot_v1_dot_live__pb2.PutAtOnceRequest.SerializeToString,
+            calibfeed_dot_v1_dot_live__pb2.PutAtOnceResponse.FromString,
             options,
             channel_credentials,
             insecure,

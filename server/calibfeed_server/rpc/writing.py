@@ -68,19 +68,29 @@ class WritingRpcs:
         with self._puts:
             if (first := await next_piece(pieces)) is None:
                 raise malformed("it has no message")
-            refuse_unknown_fields(first)
-            source = _source(first)
-            key = label("key", first.key)
-            table = await self._live.get(first.live_id, fresh=False)
-            lines, tokens = await self._receive(first, pieces)
-            if not first.row_lengths:
-                records = Records(key, source, lines, tokens)
-            elif lines or first.HasField("source"):
-                raise malformed("it has row_lengths beside lines or a source")
-            else:
-                bare = BareRows.received(tokens, first.row_lengths, first.narrow)
-                records = Records(key, source, bare=bare)
-            added = await self._putter.put(table, records, context.peer())
+            return await self._put(first, *await self._receive(first, pieces), context.peer())
+
+    async def PutAtOnce(self, request: pb.PutAtOnceRequest, context: Any) -> pb.PutAtOnceResponse:
+        with self._puts:
+            lines, tokens = request.put.lines, request.put.tokens
+            self._check_size(len(lines) + len(tokens))
+            answer = await self._put(request.put, lines, tokens, context.peer())
+        return pb.PutAtOnceResponse(put=answer)
+
+    async def _put(
+        self, first: pb.PutRequest, lines: bytes, tokens: bytes, caller: str
+    ) -> pb.PutResponse:
+        refuse_unknown_fields(first)
+        key, source = label("key", first.key), _source(first)
+        if not first.row_lengths:
+            records = Records(key, source, lines, tokens)
+        elif lines or first.HasField("source"):
+            raise malformed("it has row_lengths beside lines or a source")
+        else:
+            bare = BareRows.received(tokens, first.row_lengths, first.narrow)
+            records = Records(key, source, bare=bare)
+        table = await self._live.get(first.live_id, fresh=False)
+        added = await self._putter.put(table, records, caller)
         number = table.numbers[key]
         return pb.PutResponse(
             report_json=json.dumps(table.puts[number].report),
@@ -96,10 +106,12 @@ class WritingRpcs:
         while piece is not None:
             lines.append(piece.lines)
             tokens.append(piece.tokens)
-            size += len(lines[-1]) + len(tokens[-1])
-            self._settings.enforce("max_put_bytes", size, "The size of the put's records")
+            self._check_size(size := size + len(lines[-1]) + len(tokens[-1]))
             piece = await next_piece(rest)
         return b"".join(lines), b"".join(tokens)
+
+    def _check_size(self, size: int) -> None:
+        self._settings.enforce("max_put_bytes", size, "The size of the put's records")
 
     async def ListPuts(
         self, request: pb.ListPutsRequest, context: Any

@@ -9,7 +9,7 @@ from calibfeed.contract.errors import NotFound
 from calibfeed_server.store.digests import json_digest
 from calibfeed_server.store.live import parts
 from calibfeed_server.store.live.parts import Put, part_name
-from calibfeed_server.store.live.shelves import Shelf
+from calibfeed_server.store.live.shelves import Draft, Shelf, create
 
 # What is fixed when a table is opened: its recipe, identity, model and the files of its tokenizer.
 Terms = dict[str, Any]
@@ -31,8 +31,8 @@ class History:
 
     def begin(self, terms: Terms, files: dict[str, bytes]) -> None:
         for name, data in files.items():
-            self.shelf.create(f"files/{self.id}/{name}", data)
-        self.shelf.create(f"open/{self.id}", _encode({"terms": terms}))
+            create(self.shelf, f"files/{self.id}/{name}", data)
+        create(self.shelf, f"open/{self.id}", _encode({"terms": terms}))
 
     def terms(self) -> Terms | None:
         """The terms of the table, open or sealed, or None if there is no such table."""
@@ -60,10 +60,12 @@ class History:
             self.shelf.settle(f"parts/{self.id}")
         return News(list(filter(None, found)))
 
-    def add(self, number: int, data: bytes) -> bool:
+    def draft(self, data: bytes) -> Draft:
+        return self.shelf.draft(f"parts/{self.id}", data)
+
+    def add(self, number: int, draft: Draft) -> bool:
         """Makes a part the table's next one. False if another was first, or the table is gone."""
-        name = part_name(self.id, number)
-        if not self.shelf.create(name, data):
+        if not draft.place(part_name(self.id, number).rpartition("/")[2]):
             return False
         if self.is_open():
             return True
@@ -73,7 +75,7 @@ class History:
     def record_seal(self, terms: Terms, puts: list[Put], table: str) -> None:
         kept = [vars(replace(put, digests=[])) for put in puts]
         seal = _encode({"terms": terms, "puts": kept, "table": table})
-        self.shelf.create(f"sealed/{self.id}-{table}", seal)
+        create(self.shelf, f"sealed/{self.id}-{table}", seal)
 
     def clear(self) -> None:
         """Removes all but the record of a seal."""

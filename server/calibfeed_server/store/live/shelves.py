@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import uuid
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -14,11 +15,21 @@ from calibfeed_server.store.scratch import sync
 LIVE_FOLDER = "live"
 
 
+class Draft(Protocol):
+    """A file's bytes, ready to appear in a folder."""
+
+    def place(self, name: str) -> bool:
+        """Gives it this name unless a file has that. Returns whether it did."""
+
+    def discard(self) -> None:
+        """Frees what the draft holds. A file that was placed stays."""
+
+
 class Shelf(Protocol):
     """Files that are written once, and appear whole and durable."""
 
-    def create(self, name: str, data: bytes) -> bool:
-        """Writes a file unless there is one of that name. Returns whether it did."""
+    def draft(self, folder: str, data: bytes) -> Draft:
+        """Does all the work of writing a file that does not need its name."""
 
     def read(self, name: str, last: int | None = None) -> bytes | None:
         """A file, or its `last` bytes. None if it is not there."""
@@ -35,30 +46,64 @@ class Shelf(Protocol):
     def remove_folder(self, folder: str) -> None: ...
 
 
+def create(shelf: Shelf, name: str, data: bytes) -> None:
+    """Writes a file, unless there is one of that name."""
+    folder, _, last = name.rpartition("/")
+    draft = shelf.draft(folder, data)
+    try:
+        draft.place(last)
+    finally:
+        draft.discard()
+
+
+@dataclass(frozen=True)
+class _DraftFile:
+    path: Path
+
+    def place(self, name: str) -> bool:
+        try:
+            os.link(self.path, self.path.with_name(name))
+            sync(self.path.parent)
+        except (FileExistsError, FileNotFoundError):  # The second is a table being removed.
+            return False
+        return True
+
+    def discard(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class _DraftObject:
+    store: ObjectStore
+    folder: str
+    data: bytes
+
+    def place(self, name: str) -> bool:
+        return self.store.bucket.write_if(f"{LIVE_FOLDER}/{self.folder}/{name}", self.data, None)
+
+    def discard(self) -> None:
+        """It is only in memory."""
+
+
 class FolderShelf:
     def __init__(self, cache_root: Path) -> None:
         self._root = cache_root / LIVE_FOLDER
 
-    def create(self, name: str, data: bytes) -> bool:
-        path = self._root / name
-        if not (folder := path.parent).exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            for above in (folder.parent, self._root, self._root.parent):
+    def draft(self, folder: str, data: bytes) -> Draft:
+        if not (place := self._root / folder).exists():
+            place.mkdir(parents=True, exist_ok=True)
+            for above in (place.parent, self._root, self._root.parent):
                 sync(above)
         # The draft of a killed server stays until its folder goes.
-        draft = folder / f".{uuid.uuid4().hex}"
-        try:
-            with draft.open("xb") as file:
+        draft = _DraftFile(place / f".{uuid.uuid4().hex}")
+        with contextlib.ExitStack() as on_failure, contextlib.suppress(FileNotFoundError):
+            on_failure.callback(draft.discard)
+            with draft.path.open("xb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            os.link(draft, path)
-            sync(folder)
-        except (FileExistsError, FileNotFoundError):  # The second is a table being removed.
-            return False
-        finally:
-            draft.unlink(missing_ok=True)
-        return True
+            on_failure.pop_all()
+        return draft
 
     def read(self, name: str, last: int | None = None) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), (self._root / name).open("rb") as file:
@@ -91,8 +136,8 @@ class BucketShelf:
     def __init__(self, store: ObjectStore) -> None:
         self._store = store
 
-    def create(self, name: str, data: bytes) -> bool:
-        return self._store.bucket.write_if(f"{LIVE_FOLDER}/{name}", data, None)
+    def draft(self, folder: str, data: bytes) -> Draft:
+        return _DraftObject(self._store, folder, data)
 
     def read(self, name: str, last: int | None = None) -> bytes | None:
         options = {} if last is None else {"range": {"suffix": last}}

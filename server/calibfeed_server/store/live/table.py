@@ -95,17 +95,28 @@ class LiveTable:
     async def _add(
         self, put: Put, data: bytes, check: Callable[[], None], added: Callable[[int], None]
     ) -> bool:
-        async with self._turn:
-            while not (self.ended if put.key is None else put.key in self.numbers):
-                self.refuse_if_ended()
-                check()
-                if await self._in_thread(self.history.add, number := len(self.puts), data):
-                    self._note(put)
-                    added(number)
-                    break
-                await self._catch_up()
-            else:
-                return False
+        def is_done() -> bool:
+            return self.ended if put.key is None else put.key in self.numbers
+
+        if is_done():
+            return False
+        self.refuse_if_ended()
+        # Before the turn, so that puts wait for the disk side by side.
+        draft = await self._in_thread(self.history.draft, data)
+        try:
+            async with self._turn:
+                while not is_done():
+                    self.refuse_if_ended()
+                    check()
+                    if await self._in_thread(self.history.add, number := len(self.puts), draft):
+                        self._note(put)
+                        added(number)
+                        break
+                    await self._catch_up()
+                else:
+                    return False
+        finally:
+            draft.discard()
         await self._wakeups.announce(self.id)
         return True
 
