@@ -121,7 +121,8 @@ class Putter:
             size = table.size + put.joined_size
             what = f"With this put the live table would have {size:,} bytes, which"
             self._settings.enforce("max_table_bytes", size, what)
-            self._settings.enforce("cache_size", size, what)
+            copies = sum(table.terms["files"][name]["size"] for name in table.terms["copies"])
+            self._settings.enforce("cache_size", size + copies, what)  # As the seal will.
             self._naming.check_kept(others + size)
 
         def keep(number: int) -> None:
