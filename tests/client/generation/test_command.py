@@ -74,12 +74,18 @@ def test_after_ctrl_c_or_a_kill_only_the_missing_are_asked(
     arguments, model_server, client, name, how, status
 ):
     model_server.replies = dict.fromkeys("bd", STALL)
-    with subprocess.Popen([*CALIBFEED, *arguments, "--concurrency", "2"]) as process:
+    # A test run in the background inherits an ignored SIGINT.
+    script = "from signal import *; signal(SIGINT, default_int_handler)\n"
+    script += "from calibfeed.cli import main; main()"
+    with subprocess.Popen(
+        [sys.executable, "-c", script, *arguments, "--concurrency", "2"]
+    ) as process:
         try:
             wait_for(lambda: len(model_server.stalled) == 2 or process.poll() is not None)
-        finally:
             process.send_signal(how)
-        assert process.wait(60) == status  # It does not wait for the stalled requests.
+            assert process.wait(60) == status  # It does not wait for the stalled requests.
+        finally:
+            process.kill()
     model_server.asked()
     model_server.replies = {}
     assert "4 of 4 prompts answered" in invoke(arguments).stderr
