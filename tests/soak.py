@@ -162,6 +162,7 @@ class Soak:
                 if rng.random() < 0.1 and self.writing.acquire(blocking=False):
                     try:
                         self.live_job(rng, servers, source)
+                        self.count("live tables on both")
                     finally:
                         self.writing.release()
                 else:
@@ -247,7 +248,7 @@ def main():
     problems += ["a damaged table"] * bool(soak.counts["damaged tables"])
     kills = soak.counts["servers killed"] + soak.counts["workers killed"]
     problems += ["nothing was killed"] * (not kills)
-    problems += ["the server that is killed sealed nothing"] * (not soak.victim.events("sealed"))
+    problems += ["no live table was written"] * (not soak.counts["live tables on both"])
     problems += ["nothing was evicted"] * (not soak.counts["evictions"])
     sys.exit("Failed: " + "; ".join(problems) if problems else 0)
 
