@@ -24,6 +24,7 @@ x-server-variables: &server-variables
   # These are passed on only if they are set.
   CALIBFEED_ADMIN_TOKEN:
   CALIBFEED_CACHE_SIZE:
+  CALIBFEED_UPLOAD_SECONDS:
   HF_TOKEN:
 
 x-server: &server
@@ -43,6 +44,7 @@ x-replica: &replica
   environment:
     <<: [*server-variables, *s3-keys]
     CALIBFEED_LEDGER: redis://valkey:6379
+    CALIBFEED_LEDGER_PASSWORD: &valkey-password ${VALKEY_PASSWORD:-${CALIBFEED_AUTH_TOKEN}}
     CALIBFEED_STORE: s3://calibfeed/tables
     CALIBFEED_STORE_SIZE:
     AWS_ENDPOINT_URL: http://s3:8333
@@ -95,7 +97,13 @@ services:
     profiles: [cluster]
     image: valkey/valkey:9.1.0
     # A claim that is lost, to a restart or to eviction, fails its job.
-    command: [valkey-server, --dir, /data, --appendonly, "yes", --maxmemory-policy, noeviction]
+    command:
+      [
+        valkey-server, --dir, /data, --appendonly, "yes", --maxmemory-policy, noeviction,
+        --requirepass, *valkey-password,
+      ]
+    environment:
+      REDISCLI_AUTH: *valkey-password
     healthcheck:
       test: [CMD, valkey-cli, ping]
       interval: 5s

@@ -50,8 +50,12 @@ spec:
             - { name: CALIBFEED_LEDGER, value: "redis://:$(VALKEY_PASSWORD)@calibfeed-valkey:6379" }
             - { name: CALIBFEED_METRICS_LISTEN, value: "0.0.0.0:9090" }
             - { name: CALIBFEED_LOG_FORMAT, value: json }
-            # Half of the volume: builds and tables that are being read need room besides.
+            # The volume holds the cache, and beside it four builds at these limits. Each has an
+            # upload, a decompressed file, a table and its checkpoint.
             - { name: CALIBFEED_CACHE_SIZE, value: 20GiB }
+            - { name: CALIBFEED_MAX_UPLOAD_BYTES, value: 5GiB }
+            - { name: CALIBFEED_MAX_DECOMPRESSED_BYTES, value: 5GiB }
+            - { name: CALIBFEED_MAX_TABLE_BYTES, value: 5GiB }
             # Two small and two large builds at this limit fit in the container's, so each fails alone.
             - { name: CALIBFEED_MAX_BUILD_MEMORY, value: 3GiB }
           ports:
@@ -83,7 +87,7 @@ spec:
       volumes:
         # Tables live in the store, so a new pod may start empty.
         - name: cache
-          emptyDir: { sizeLimit: 40Gi }
+          emptyDir: { sizeLimit: 100Gi }
         - name: tmp
           emptyDir: {}
 ---

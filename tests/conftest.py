@@ -17,6 +17,8 @@ def private_environment(tmp_path_factory):
             if ours or accounts or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "SLURM_PROCID"):
                 patch.delenv(name)
         patch.setenv("CALIBFEED_CACHE_DIR", str(tmp_path_factory.mktemp("embedded-cache")))
+        # Many tests stop a worker to keep its build waiting. Those of the takeover pass the flag.
+        patch.setenv("CALIBFEED_FROZEN_SECONDS", "3600")
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from calibfeed.contract.errors import InvalidRequest
+from calibfeed.contract.errors import CalibfeedError, InvalidRequest
 from calibfeed.contract.names import check_name, check_tags, split_tags
 from calibfeed.contract.options import flag, string, whole
 from calibfeed.contract.recipe import Recipe, Source
@@ -133,9 +133,16 @@ class Calls(Generic[D]):
         tables = (one if isinstance(one, Description) else self.dataset(one) for one in (a, b))
         return diff_tables(self.connection, *(table.feed for table in tables))
 
-    def remove(self, id: Description | str) -> Removed:
-        request = dataset_pb2.DeleteDatasetRequest(id=_reference(id))
+    def remove(self, id: Description | str, uploads: bool) -> Removed:
+        request = dataset_pb2.DeleteDatasetRequest(
+            id=_reference(id), uploads=flag("uploads", uploads)
+        )
         response = self.connection.call("DeleteDataset", request)
+        if uploads and not response.uploads:
+            raise CalibfeedError(
+                f"The table {response.id} is gone, but this server is too old to remove its "
+                "uploads. `calibfeed gc --max-size 0` removes all that can be evicted."
+            )
         removed = Removed(response.id)
         removed.names = list(response.names)
         return removed

@@ -111,9 +111,12 @@ class Client(_Connected):
         """How two tables differ, and which of `b`'s tokens `a` lacks. It needs no model."""
         return self._calls.diff(a, b)
 
-    def remove(self, id: Dataset | str) -> Removed:
-        """Removes a table. Returns its whole id, whose `names` are those that went with it."""
-        return self._calls.remove(id)
+    def remove(self, id: Dataset | str, *, uploads: bool = False) -> Removed:
+        """Removes a table. Returns its whole id, whose `names` are those that went with it.
+
+        With `uploads`, the server also removes the files that were sent as the table's sources.
+        """
+        return self._calls.remove(id, uploads)
 
     def pin(self, id: Dataset | str, *, pinned: bool = True) -> Dataset:
         """Keeps a table from eviction, or lets it go."""
@@ -194,8 +197,8 @@ class AsyncClient(_Connected):
     async def diff(self, a: AsyncDataset | str, b: AsyncDataset | str) -> Diff:
         return await _in_thread(lambda: self._calls.diff(a, b))
 
-    async def remove(self, id: AsyncDataset | str) -> Removed:
-        return await _in_thread(lambda: self._calls.remove(id))
+    async def remove(self, id: AsyncDataset | str, *, uploads: bool = False) -> Removed:
+        return await _in_thread(lambda: self._calls.remove(id, uploads))
 
     async def pin(self, id: AsyncDataset | str, *, pinned: bool = True) -> AsyncDataset:
         return await _in_thread(lambda: self._calls.pin(id, pinned))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import resource
@@ -31,7 +32,7 @@ from calibfeed_server.rpc.prompts import PromptRpcs
 from calibfeed_server.rpc.routes import SERVICE, route
 from calibfeed_server.rpc.uploads import UploadRpcs
 from calibfeed_server.rpc.writing import WritingRpcs
-from calibfeed_server.runtime import background, logs, metrics
+from calibfeed_server.runtime import allocator, background, logs, metrics
 from calibfeed_server.runtime.settings import MIB, Settings
 from calibfeed_server.serving.ledger.claims import Ledger
 from calibfeed_server.serving.ledger.sqlite_ledger import LEDGER_FILE, SqliteLedger
@@ -73,6 +74,7 @@ async def serve(settings: Settings) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
     async with contextlib.AsyncExitStack() as stack:
         cache = ReplicaCache(settings) if settings.store else Cache(settings)
+        cache.make_private()
         ledger, leases, wakeups = await _shared_state(settings, cache)
         stack.push_async_callback(ledger.close)
         stack.callback(wakeups.close)
@@ -107,6 +109,8 @@ async def serve(settings: Settings) -> None:
         tidying = background.repeat("tidy the cache", cache.tidy, _TIDY_SECONDS, at_once=True)
         stack.callback(tidying.cancel)
         stack.callback(background.repeat("forget live tables", live.tidy, _TIDY_SECONDS).cancel)
+        give_back = functools.partial(asyncio.to_thread, allocator.give_back)
+        stack.callback(background.repeat("give back memory", give_back, _TIDY_SECONDS).cancel)
 
         grace = await stop
         logs.event("draining", seconds=grace)
@@ -119,14 +123,14 @@ async def serve(settings: Settings) -> None:
 async def _shared_state(settings: Settings, cache: Cache) -> tuple[Ledger, Leases, Wakeups]:
     """What this server agrees on with others: through Valkey, or else through the cache folder."""
     if settings.ledger:
-        client = valkey_link.connect(settings.ledger)
+        client = valkey_link.connect(settings.ledger, settings.ledger_password)
         await valkey_link.refuse_cluster(client)
         leases = ValkeyLeases(client, settings.lease_seconds)
         return ValkeyLedger(client, settings), leases, ValkeyWakeups(client)
     if settings.store:
         log.warning("Without --ledger, replicas may repeat builds and cannot share dynamic jobs.")
     ledger = SqliteLedger(cache.root / LEDGER_FILE, settings)
-    return ledger, FileLeases(cache.locks), PipeWakeups(cache.locks)
+    return ledger, FileLeases(cache.locks, settings.frozen_seconds), PipeWakeups(cache.locks)
 
 
 def _shelf(cache: Cache) -> Shelf:

@@ -7,7 +7,7 @@ import pytest
 import calibfeed
 from calibfeed import InvalidRequest, NotEnoughData, NotFound, Unavailable
 from harness.hub import Hub
-from harness.jobs import stored_files
+from harness.jobs import leftovers
 from harness.words import vacant_address, word_rows, write_words
 
 
@@ -130,4 +130,4 @@ def test_no_mistake_leaves_a_file_in_the_cache(
             with pytest.raises(kind, match=message):
                 options = {"tokenizer": words, "num_samples": 4, **options}
                 calibfeed.loader(path, server=server, **options)
-    assert stored_files(cache) == []
+    assert leftovers(cache) == []

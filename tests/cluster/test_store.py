@@ -22,6 +22,7 @@ from harness.jobs import (
     token_file,
     until_stage,
 )
+from harness.server import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -206,7 +207,8 @@ def test_an_outage_leaves_local_tables_served(start_replica, s3, valkey_server, 
         needing += [patient.datasets, patient.gc, lambda: patient.pin(dataset.id)]
         relay.down()
     else:
-        needing += [lambda: rows_of(dataset, layout="dynamic", job="during")]
+        hasty = calibfeed.Client(replica.address, timeout=5).dataset(dataset.id)
+        needing += [lambda: rows_of(hasty, layout="dynamic", job="during")]  # This one waits.
         valkey_server.kill()
 
     for restart in (False, True):
@@ -225,6 +227,31 @@ def test_an_outage_leaves_local_tables_served(start_replica, s3, valkey_server, 
     assert rows_of(dataset, layout="dynamic", job="after") == rows
     assert env["AWS_SECRET_ACCESS_KEY"] not in replica.log()
     relay.down()
+
+
+def test_a_dynamic_pass_waits_out_a_restart_of_valkey(start_replica, valkey_server, source, rows):
+    replica = start_replica()
+    dataset = client(replica).prepare(all_of(source))
+    batches = iter(dataset.numpy(layout="dynamic", job="restarted", prefetch=0))
+    got = next(batches)["input_ids"].tolist()
+    valkey_server.kill()
+    with ThreadPoolExecutor() as pool:
+        rest = pool.submit(list, batches)
+        wait_for(lambda: rest.done() or len(replica.events("refused")) > 2)
+        valkey_server.start()
+        assert got + [row for batch in rest.result() for row in batch["input_ids"].tolist()] == rows
+
+
+def test_uploads_leave_the_store_with_their_table_or_by_age(start_replica, store, source, rows):
+    calls = client(start_replica())
+    calls.remove(calls.prepare(all_of(source)), uploads=True)
+    assert keys(store, "uploads") == {}
+    id = calls.prepare(all_of(source)).id
+    assert len(keys(store, "uploads")) == 1
+    expiring = client(start_replica(upload_seconds=0.001))
+    expiring.gc()
+    assert keys(store, "uploads") == {}
+    assert rows_of(expiring.dataset(id)) == rows
 
 
 def test_a_wiped_ledger_fails_its_jobs_loudly(start_replica, valkey_server, source, rows):

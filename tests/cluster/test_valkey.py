@@ -8,6 +8,7 @@ import valkey
 
 from calibfeed import InvalidRequest, Unavailable
 from calibfeed_server.builds.leases import ValkeyLeases
+from calibfeed_server.runtime.failures import BriefOutage
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.serving.ledger.claims import Ask, Terms
 from calibfeed_server.serving.ledger.valkey_ledger import ValkeyLedger
@@ -37,9 +38,9 @@ def ask(step=0, token=""):
     return Ask(job="j", task="t", epoch=0, dp_rank=0, step=step, count=1, terms=TERMS, token=token)
 
 
-def first_claim(url):
+def first_claim(url, password=None):
     async def claim():
-        ledger = ValkeyLedger(valkey_link.connect(url), Settings())
+        ledger = ValkeyLedger(valkey_link.connect(url, password), Settings())
         try:
             return (await ledger.claim(ask())).batches
         finally:
@@ -79,6 +80,16 @@ def test_the_first_call_after_a_failover_goes_to_the_new_primary(start_valkey, f
         asyncio.run(scenario())
     finally:
         address.down()
+
+
+def test_a_password_needs_no_escaping_and_a_wrong_one_is_not_waited_for(start_valkey):
+    server, client = start_valkey()
+    client.config_set("requirepass", "a/b@c#d")
+    assert first_claim(server.url, "a/b@c#d") == [0]
+    for wrong in (None, "other"):
+        with pytest.raises(Unavailable, match=r"(?i)authentication|password") as refusal:
+            first_claim(server.url, wrong)
+        assert not isinstance(refusal.value, BriefOutage)
 
 
 def test_tls_checks_the_hosts_name(start_valkey, tmp_path):

@@ -38,6 +38,11 @@ def stored_files(cache_dir):
     return sorted(path for name in folders for path in (cache_dir / name).rglob("*"))
 
 
+def leftovers(cache_dir):
+    """What a failed build must not leave. Its uploads stay, for the corrected call."""
+    return [path for path in stored_files(cache_dir) if path.parent != cache_dir / "uploads"]
+
+
 @contextlib.contextmanager
 def raw_stub(server):
     options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]

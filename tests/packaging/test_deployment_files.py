@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from calibfeed.contract.sizes import parse_size
 from harness.commands import run
 from harness.deployments import compose_config, compose_services, instructions, last, manifests
 from harness.programs import ROOT
@@ -100,3 +101,17 @@ def test_the_replicas_run_this_version_and_are_probed_where_they_listen():
     assert server["image"] == f"calibfeed:{version('calibfeed')}"
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         assert f"CALIBFEED_LISTEN=0.0.0.0:{server[probe]['grpc']['port']} " in last("ENV")
+
+
+def test_the_replicas_volume_holds_the_cache_and_every_build_at_its_limits():
+    pod = manifests()["Deployment", "calibfeed"]["spec"]["template"]["spec"]
+    given = {entry["name"]: entry["value"] for entry in pod["containers"][0]["env"]}
+    cache, upload, decompressed, table = (
+        parse_size(given[f"CALIBFEED_{name}"])
+        for name in ("CACHE_SIZE", "MAX_UPLOAD_BYTES", "MAX_DECOMPRESSED_BYTES", "MAX_TABLE_BYTES")
+    )
+    [volume] = (each["emptyDir"] for each in pod["volumes"] if each["name"] == "cache")
+    builds = 2 * 2  # By default, two small ones and two large ones.
+    assert parse_size(volume["sizeLimit"] + "B") >= cache + builds * (
+        upload + decompressed + 2 * table
+    )

@@ -46,6 +46,7 @@ def failed_start(tmp_path, *arguments):
 
 def test_without_flags_the_settings_are_the_defaults_and_on_loopback(monkeypatch):
     monkeypatch.delenv("CALIBFEED_CACHE_DIR")
+    monkeypatch.delenv("CALIBFEED_FROZEN_SECONDS")
     assert parse() == Settings(cache_dir=Settings.cache_dir.resolve())
     assert parse().listen == "127.0.0.1:50051"
 

@@ -75,7 +75,10 @@ def _short(location: str) -> str:
 
 @client_command
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
-def rm(client: Client, ids: tuple[str, ...], as_json: bool) -> None:
+@click.option(
+    "--uploads", is_flag=True, help="Also remove the files that were sent as its sources."
+)
+def rm(client: Client, ids: tuple[str, ...], uploads: bool, as_json: bool) -> None:
     """Remove tables, with their names. An ID may be a name or a unique prefix.
 
     Reads that have begun still finish.
@@ -90,7 +93,7 @@ def rm(client: Client, ids: tuple[str, ...], as_json: bool) -> None:
         for id in dict.fromkeys(ids):
             if id in names:  # It went with another name of its table.
                 continue
-            removed.append(gone := client.remove(id))
+            removed.append(gone := client.remove(id, uploads=uploads))
             names |= dict.fromkeys(gone.names, gone)
             if not as_json:
                 noun = "name" if len(gone.names) == 1 else "names"

@@ -121,7 +121,7 @@ class Transfer:
     def failed(self, error: grpc.RpcError) -> float | None:
         """Seconds to wait before asking again; None if the table should be restored first."""
         try:
-            return self._retrier.failed(error)
+            return self._retrier.failed(error, patient=self._options.dynamic)
         except NotFound:
             self._restores += 1
             if self._restores > _MOST_RESTORES:

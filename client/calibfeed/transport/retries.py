@@ -8,7 +8,7 @@ import time
 import grpc
 
 from calibfeed.contract.errors import CalibfeedError, LimitExceeded, Unauthorized, Unavailable
-from calibfeed.contract.wire.status import verdict
+from calibfeed.contract.wire.status import is_brief, verdict
 from calibfeed.transport.routes import Destination, last_replica, route_to
 
 log = logging.getLogger("calibfeed")
@@ -53,14 +53,20 @@ class Retrier:
         self._route.reached = True
         self._failures = 0
 
-    def failed(self, error: grpc.RpcError) -> float:
-        """The seconds to sleep before the next attempt. Raises if there is to be none."""
+    def failed(self, error: grpc.RpcError, *, patient: bool = False) -> float:
+        """The seconds to sleep before the next attempt. Raises if there is to be none.
+
+        A `patient` call also waits for a service that the server needs, as it does for the server.
+        """
         # This replica may be the only one that has lost its store or its ledger.
         if isinstance(verdict(error), Unavailable) and self._moves + 1 < len(self._route.replicas):
             self._moves += 1
             self._move_on()
             return 0.0
-        self._raise_if_final(error)
+        if patient and is_brief(error):
+            self._route.reached = True
+        else:
+            self._raise_if_final(error)
         self._move_on()
         if self._route.reached and not self._failures:
             # The clock must not have run during a build or a consumer's pause.
@@ -69,7 +75,7 @@ class Retrier:
         rounds, untried = divmod(self._failures, max(1, len(self._route.replicas)))
         if not rounds:
             return 0.0
-        left = self._time_left(error.details() or error.code().name)
+        left = self._time_left(error)
         pause = min(_FIRST_PAUSE * 2 ** min(rounds - 1, 10), _LONGEST_PAUSE)
         # Jitter keeps the ranks of a job from returning all at once.
         return 0.0 if untried else min(left, pause * random.SystemRandom().uniform(0.5, 1))
@@ -99,8 +105,8 @@ class Retrier:
             kind, remedy = _FINAL[error.code()]
             raise kind(f"A call to {self._where} failed: {error.details()}. {remedy}") from None
 
-    def _time_left(self, cause: str) -> float:
-        reached = self._route.reached
+    def _time_left(self, error: grpc.RpcError) -> float:
+        reached, cause = self._route.reached, error.details() or error.code().name
         if not reached and _HANDSHAKE.search(cause):
             raise Unauthorized(
                 f"The TLS handshake with {self._where} failed. Check that it uses TLS, that tls= "
@@ -111,6 +117,8 @@ class Retrier:
         if allowed is None:
             allowed = RECOVERY_SECONDS if reached else FIRST_CONTACT_SECONDS
         left = self._since + allowed - time.monotonic()
+        if left <= 0 and is_brief(error):
+            raise Unavailable(f"{cause} Gave up after {allowed:g} s (timeout=).") from None
         if left <= 0:
             raise Unavailable(
                 f"{'Lost' if reached else 'Could not reach'} {self._where}, and gave up after "

@@ -130,18 +130,22 @@ class ListDatasetsResponse(_message.Message):
     def __init__(self, dataset: _Optional[_Union[Dataset, _Mapping]] = ...) -> None: ...
 
 class DeleteDatasetRequest(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "uploads")
     ID_FIELD_NUMBER: _ClassVar[int]
+    UPLOADS_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    uploads: bool
+    def __init__(self, id: _Optional[str] = ..., uploads: bool = ...) -> None: ...
 
 class DeleteDatasetResponse(_message.Message):
-    __slots__ = ("id", "names")
+    __slots__ = ("id", "names", "uploads")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    UPLOADS_FIELD_NUMBER: _ClassVar[int]
     id: str
     names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+    uploads: bool
+    def __init__(self, id: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., uploads: bool = ...) -> None: ...
 
 class PinDatasetRequest(_message.Message):
     __slots__ = ("id", "pinned")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from calibfeed_server.builds.fair_queue import FairQueue, NoRoom
 from calibfeed_server.builds.identity import ResolvedRecipe
 from calibfeed_server.builds.inputs import Inputs
 from calibfeed_server.builds.leases import Leases
-from calibfeed_server.builds.pace import check_room
+from calibfeed_server.builds.pace import check_room, least_bytes
 from calibfeed_server.builds.pool import Pool, WorkerDied
 from calibfeed_server.builds.single_flight import Progress, Report
 from calibfeed_server.builds.tasks import Destination, Task
@@ -100,11 +101,15 @@ class Build:
         uploads, downloads = self._cache.uploads, self._resolved.downloads
         try:
             async with closed_in_thread(self._cache.scratch.folder()) as folder:
-                if missing := await self._cache.in_thread(self._inputs.hold, folder, downloads):
+                hold = functools.partial(
+                    self._cache.in_thread, self._inputs.hold, folder, downloads
+                )
+                if missing := await self._cache.with_room(hold):
                     return Missing(missing)
-                ready = await self._once(folder)
+                ready = await self._cache.with_room(lambda: self._once(folder))
         except Exception as error:
-            await self._cache.in_thread(uploads.discard_unused, self._inputs.digests)
+            # The uploads stay like any others, so that a corrected call need not send them again.
+            await asyncio.to_thread(uploads.used, self._inputs.digests)
             raise self._failed(error) from None
         await asyncio.to_thread(uploads.used, self._inputs.digests)
         await self._cache.make_room(keep=ready.entry.id)
@@ -130,7 +135,9 @@ class Build:
         started = time.monotonic()
         logs.event("build_started", dataset=id, caller=self._caller)
         recipe, checkpoints = self._resolved.recipe, Checkpoints(self._cache.root)
+        await self._cache.free_disk(least_bytes(recipe))
         check_room(recipe, self._tools.pool.settings)
+        await asyncio.to_thread(shutil.rmtree, output, ignore_errors=True)  # Of an earlier attempt.
         await asyncio.to_thread(output.mkdir)
         destination = Destination(output, checkpoints.folder(id))
         async with exclusions.excluded_tables(self._cache, recipe.exclude) as tables:
@@ -201,7 +208,5 @@ class Build:
     def _failed(self, error: Exception) -> CalibfeedError:
         failure = failures.typed(error)
         metrics.BUILDS.labels("failed").inc()
-        logs.event(
-            "build_failed", caller=self._caller, error=type(failure).__name__, reason=str(failure)
-        )
+        logs.event("build_failed", caller=self._caller, **failures.for_log(failure))
         return failure

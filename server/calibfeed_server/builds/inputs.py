@@ -18,12 +18,18 @@ class Inputs:
     def __init__(self, recipe: Recipe, uploads: Uploads) -> None:
         files = callers_files(recipe)
         self.digests = list(dict.fromkeys(file.digest for file in files if not file.local_path))
+        self._size = sum({file.digest: file.size for file in files if not file.local_path}.values())
         self._in_place = [file for file in files if file.local_path]
         self._signatures: list[str] = []
         self._uploads = uploads
 
     def missing(self) -> list[str]:
         return [digest for digest in self.digests if not self._uploads.has(digest)]
+
+    def check_total_size(self) -> None:
+        """Raises if the cache cannot hold all the uploads at once, as their build needs."""
+        what = f"The size of the recipe's files, at {self._size:,} bytes together,"
+        self._uploads.settings.enforce("cache_size", self._size, what)
 
     def hold(self, folder: Path, downloads: Iterable[str]) -> list[str]:
         """Keeps uploads and downloads while the scratch `folder` exists. Returns `missing()`."""

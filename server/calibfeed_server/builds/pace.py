@@ -22,12 +22,18 @@ _LEAST_SECONDS = 0.3
 _SETTLED_SECONDS = 5.0
 
 
-def check_room(recipe: Recipe, settings: Settings) -> None:
-    """Raises if the recipe alone shows that its table will not fit, as it does for full rows."""
+def least_bytes(recipe: Recipe) -> int:
+    """The size that its table will have at least. The recipe alone shows one only for full rows."""
     if recipe.fit not in ("full", "window", "pack") or recipe.allow_fewer or recipe.compat:
+        return 0
+    return (recipe.num_samples or 0) * recipe.seq_len * _bytes_a_token(recipe)
+
+
+def check_room(recipe: Recipe, settings: Settings) -> None:
+    """Raises if the recipe alone shows that its table will not fit."""
+    if not (size := least_bytes(recipe)):
         return
-    rows = recipe.num_samples or 0
-    size = rows * recipe.seq_len * _bytes_a_token(recipe)
+    rows = recipe.num_samples
     what = f"A table of {rows:,} rows of {recipe.seq_len:,} tokens, at {size:,} bytes or more,"
     for limit in ("max_table_bytes", "cache_size"):
         settings.enforce(limit, size, what)

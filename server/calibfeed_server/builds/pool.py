@@ -9,8 +9,9 @@ from calibfeed_server.builds.single_flight import Report
 from calibfeed_server.builds.worker_handle import Job, Worker
 from calibfeed_server.builds.worker_handle import WorkerDied as WorkerDied
 from calibfeed_server.runtime import failures
-from calibfeed_server.runtime.cores import available_cores
+from calibfeed_server.runtime.resources import available_cores
 from calibfeed_server.runtime.settings import Settings
+from calibfeed_server.store.local.disk import DiskFull
 
 
 class Pool:
@@ -71,7 +72,8 @@ class Pool:
             self._needing_torch.add(task.tokenizer_key)
             return await self.run(task, report, while_large=while_large, reads_s3=reads_s3)
         if "error" in answer:
-            raise errors.BY_NAME[answer["error"]](answer["message"])
+            kind = DiskFull if answer["disk_full"] else errors.BY_NAME[answer["error"]]
+            raise kind(answer["message"])
         return dict(answer["result"])
 
     def _share(self, worker: Worker) -> int:

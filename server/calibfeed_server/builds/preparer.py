@@ -95,6 +95,7 @@ class Preparer:
         # Asked here too, since a shared build may have looked before this caller's upload ended.
         inputs = Inputs(resolved.recipe, self._access.uploads)
         if missing := await self.tools.cache.in_thread(inputs.missing):
+            inputs.check_total_size()
             await self.tools.pool.warm()
             yield Missing(missing)
             return

@@ -54,6 +54,7 @@ def _serve(tasks: Tasks, link: ServerLink, access: "Access", server: int | None)
     """Runs tasks for ever. `server` is the server's process id, if it is this process's parent."""
     from calibfeed.contract import errors
     from calibfeed_server.runtime import failures, hidden_torch
+    from calibfeed_server.store.local import disk
 
     while True:
         task = pickle.loads(tasks.get())
@@ -66,7 +67,11 @@ def _serve(tasks: Tasks, link: ServerLink, access: "Access", server: int | None)
             if server and os.getppid() != server:  # Another may have swept its files away by now.
                 end_without_server()
             failure = failures.typed(error)
-            link.send(error=errors.kind_of(failure).__name__, message=str(failure))
+            link.send(
+                error=errors.kind_of(failure).__name__,
+                message=str(failure),
+                disk_full=disk.is_full(error, access.settings.cache_dir),
+            )
 
 
 def main() -> None:

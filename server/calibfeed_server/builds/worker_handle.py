@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import pickle
 import signal
@@ -17,12 +18,14 @@ from calibfeed_server.builds import frames
 from calibfeed_server.builds.environment import worker_environment
 from calibfeed_server.builds.server_link import ORDER_BYTES, ServerLink
 from calibfeed_server.builds.single_flight import Progress, Report
+from calibfeed_server.runtime import logs
 from calibfeed_server.runtime.settings import GIB, Settings
 
 if TYPE_CHECKING:
     from calibfeed_server.sources.access import Access
 
 _WATCH_SECONDS = 0.05
+_FROZEN_LOOK_SECONDS = 1.0
 # A task is large once it has worked this long since its first progress, and long if it has worked,
 # or expects to work, for the second time.
 _LARGE_SECONDS = 0.5
@@ -140,7 +143,7 @@ class Worker:
     async def run(self, task: Job, report: Report, watch: Callable[[], None]) -> dict[str, Any]:
         """Runs a task, and calls `watch` now and then. If this raises, stop the worker."""
         self.last_tokenizer, self._unanswered = task.tokenizer_key, True
-        started = self._last_news = time.monotonic()
+        started = next_look = self._last_news = time.monotonic()
         self._send(task)
         answer, enforce = asyncio.create_task(self._answer(report)), self._settings.enforce
         try:
@@ -150,6 +153,9 @@ class Worker:
                 stalled = now - self._last_news
                 enforce("max_stall_seconds", stalled, "The build's time without progress")
                 enforce("max_build_memory", self.memory(), "The build's memory")
+                if stalled > self._settings.frozen_seconds and now > next_look:
+                    next_look = now + _FROZEN_LOOK_SECONDS
+                    self._kill_frozen()
                 watch()
             return answer.result()
         finally:
@@ -169,6 +175,16 @@ class Worker:
     def close(self) -> None:
         self._tasks.close()
         self._orders.close()
+
+    def _kill_frozen(self) -> None:
+        """Kills the worker or its helpers if a signal has stopped them, so their work is redone."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            for process in (self._process, *self._process.children()) if self._process else ():
+                if process.status() == psutil.STATUS_STOPPED:
+                    logs.event("worker_frozen", level=logging.WARNING, pid=process.pid)
+                    process.kill()
 
     def _seconds_building(self) -> float:
         return 0.0 if self._first_progress is None else time.monotonic() - self._first_progress

@@ -60,7 +60,7 @@ class Mapper:
         """In another process than the plan's, `place` is its own access and scratch folder."""
         self.plan = plan
         recipe = plan.recipe
-        template, encoder = ChatTemplate(tokenizer, recipe), TextEncoder(tokenizer)
+        template, encoder = ChatTemplate(tokenizer, recipe, plan.settings), TextEncoder(tokenizer)
         context = functools.partial(
             Context, recipe, plan.settings, tokenizer, template, encoder, plan.excluded, set()
         )

@@ -79,7 +79,7 @@ class _PromptReader(Render):
         recipe = dataclasses.replace(context.recipe, loss_mask=None, on_bad_row="error")
         if not template.exists:
             recipe = dataclasses.replace(recipe, chat_template=_BARE_TEMPLATE)
-            template = ChatTemplate(context.tokenizer, recipe)
+            template = ChatTemplate(context.tokenizer, recipe, context.settings)
         source = dataclasses.replace(source, prompt_only=True)
         super().__init__(
             dataclasses.replace(context, recipe=recipe, source=source, template=template)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
-from calibfeed.contract.errors import NotFound
+from calibfeed.contract.errors import NotFound, Unavailable
 from calibfeed.contract.recipe import Recipe
 from calibfeed.contract.wire.recipes import decode_recipe
 from calibfeed.v1 import dataset_pb2 as pb
@@ -114,9 +114,21 @@ class DatasetRpcs:
             if await self._live.is_open(id):  # A seal under way would bring its rows back.
                 await stack.enter_async_context(seal_lease(self._preparer.tools, id))
             id = await self._live.sealed_as(id) or id
+            if request.uploads:  # First, since only the table says which they are.
+                await self._remove_uploads(id)
             names = await self._remove(id)
         logs.event("removed", dataset=id, names=names, caller=context.peer())
-        return pb.DeleteDatasetResponse(id=id, names=names)
+        return pb.DeleteDatasetResponse(id=id, names=names, uploads=request.uploads)
+
+    async def _remove_uploads(self, id: str) -> None:
+        recipe = (await self._cache.describe(id)).manifest["recipe"]
+        sources = [*recipe["sources"], recipe.get("like") or {}]
+        digests = {file["digest"] for source in sources for file in source.get("files", ())}
+        if await self._cache.in_thread(self._cache.uploads.remove, digests):
+            raise Unavailable(
+                f"A build is reading an upload of the table {id}, so the table was not removed. "
+                "Try again when that build has ended."
+            )
 
     async def _remove(self, id: str) -> list[str]:
         """Removes a table of any kind with its names, and returns those."""

@@ -50,6 +50,7 @@ class ImportRpcs:
             manifest, labels = contents.manifest, Labels(names, options.move, contents.tags)
             was_there = await self._admit(manifest, labels)
             await asyncio.to_thread(self._cache.lay_out)
+            await self._cache.free_disk(manifests.size(manifest))
             async with closed_in_thread(self._cache.scratch.folder()) as scratch:
                 (folder := scratch / "table").mkdir()
                 await reader.unpack(manifest, folder)

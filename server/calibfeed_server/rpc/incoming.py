@@ -8,7 +8,7 @@ from calibfeed.contract.errors import Unavailable
 
 T = TypeVar("T")
 
-# Other callers may wait behind an upload, so one that stalls has to give way.
+# A stream that has stalled would keep its scratch file, and any slot that it has, for ever.
 STALL_SECONDS = 60.0
 
 

@@ -44,6 +44,7 @@ class InspectionRpcs:
         self._live = live
         self._cache = cache
         self._streams = streams
+        self._frozen_seconds = settings.frozen_seconds
         self._exports = OpenCalls(settings, "max_exports", "exports under way")
         # One thread, on which all calls take turns: inspection must not crowd out Fetch.
         self._thread = ThreadPoolExecutor(1, "calibfeed-inspection")
@@ -86,7 +87,7 @@ class InspectionRpcs:
     async def Export(self, request: pb.ExportRequest, context: Any) -> AsyncIterator[bytes]:
         refuse_unknown_fields(request)
         format = check_export_format("format", request.format)
-        with self._exports:
+        with self._exports, self._streams:
             async with self._cache.reading(request.dataset_id, request.digest) as opened:
                 id = opened.manifest["id"]
                 logs.event("export", dataset=id, format=format, caller=context.peer())
@@ -103,7 +104,9 @@ class InspectionRpcs:
                             yield pb.ExportResponse(name=name, data=part).SerializeToString()
 
                 async for message in self._off_the_loop(opened.table.guarded(messages())):
-                    yield message
+                    # An export that nobody reads does no work, and counts only as a stream.
+                    with self._exports.uncounted_after(self._frozen_seconds):
+                        yield message
 
     async def Diff(self, request: pb.DiffRequest, context: Any) -> pb.DiffResponse:
         refuse_unknown_fields(request)

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from calibfeed.contract.errors import InvalidRequest
-from calibfeed.contract.wire.status import ERROR_TRAILER, to_status
+from calibfeed.contract.wire.status import BRIEF_TRAILER, ERROR_TRAILER, to_status
 from calibfeed.v1 import service_pb2
 from calibfeed_server.rpc.auth import Forbidden, authorize
 from calibfeed_server.rpc.heartbeats import with_heartbeats
@@ -24,20 +24,18 @@ from calibfeed_server.runtime.settings import Settings
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["CalibfeedService"]
 
-_KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
-    (False, False): grpc.unary_unary_rpc_method_handler,
-    (False, True): grpc.unary_stream_rpc_method_handler,
-    (True, False): grpc.stream_unary_rpc_method_handler,
-    (True, True): grpc.stream_stream_rpc_method_handler,
-}
-
 
 def route(settings: Settings, parts: Sequence[object]) -> Any:
     """A generic handler for the whole service, from objects that each implement some RPCs."""
     handlers = {}
     for method in SERVICE.methods:
         (handler,) = (getattr(part, method.name) for part in parts if hasattr(part, method.name))
-        kind = _KINDS[method.client_streaming, method.server_streaming]
+        # gRPC reads a single request whole before its handler can look at the token. On the wire
+        # such a request is a stream of one message, and a stream is read only on demand.
+        if method.server_streaming:
+            kind: Callable[..., Any] = grpc.stream_stream_rpc_method_handler
+        else:
+            kind = grpc.stream_unary_rpc_method_handler
         handlers[method.name] = kind(_Route(settings, method, handler).call)
     return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
@@ -70,8 +68,12 @@ class _Route:
 
     async def _respond(self, request: Any, context: Any) -> bytes | None:
         started, first = time.monotonic(), True
-        many = self._method.client_streaming
-        parsed = (self._parse(data) async for data in request) if many else self._parse(request)
+        if self._method.client_streaming:
+            parsed = (self._parse(data) async for data in request)
+        elif isinstance(data := await context.read(), bytes):
+            parsed = self._parse(data)
+        else:
+            raise InvalidRequest(f"The call ended without its {self._method.input_type.name}.")
         answer = self._handler(parsed, context)
         if not self._method.server_streaming:
             response = _serialized(await answer)
@@ -95,14 +97,18 @@ class _Route:
             raise InvalidRequest(f"This is not a {self._method.input_type.name}.") from None
 
     async def _abort(self, error: Exception, context: Any) -> None:
-        code, message, kind = to_status(failures.typed(error))
+        failure = failures.typed(error)
+        code, message, kind = to_status(failure)
         if isinstance(error, Forbidden):
             code = grpc.StatusCode.PERMISSION_DENIED
         metrics.CALLS.labels(self._method.name, code.name).inc()
         logs.event(
-            "refused", method=self._method.name, caller=context.peer(), error=kind, reason=message
+            "refused", method=self._method.name, caller=context.peer(), **failures.for_log(failure)
         )
-        await context.abort(code, message, ((ERROR_TRAILER, kind),))
+        trailers = [(ERROR_TRAILER, kind)]
+        if isinstance(failure, failures.BriefOutage):
+            trailers.append((BRIEF_TRAILER, "1"))
+        await context.abort(code, message, tuple(trailers))
 
 
 async def _write(context: Any, data: bytes) -> None:

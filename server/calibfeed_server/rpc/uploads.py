@@ -5,10 +5,8 @@ taken only if no file of that size and start has come before, so known bytes are
 """
 
 import asyncio
-import contextlib
 import hashlib
 import secrets
-import weakref
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -18,6 +16,7 @@ from calibfeed.contract.plurals import counted
 from calibfeed.contract.recipe import check_digest
 from calibfeed.v1 import dataset_pb2 as pb
 from calibfeed_server.rpc.incoming import next_piece
+from calibfeed_server.rpc.upload_turns import Turn, Turns
 from calibfeed_server.runtime import logs, metrics
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.local.cache import Cache
@@ -32,9 +31,7 @@ class UploadRpcs:
     def __init__(self, settings: Settings, cache: Cache) -> None:
         self._settings = settings
         self._cache = cache
-        self._receiving: weakref.WeakValueDictionary[str, asyncio.Lock] = (
-            weakref.WeakValueDictionary()
-        )
+        self._turns = Turns()
 
     async def Upload(
         self, pieces: AsyncIterator[pb.UploadRequest], context: Any
@@ -46,15 +43,14 @@ class UploadRpcs:
         likeness = _likeness(first)
         if first.digest or not likeness:
             check_digest(first.digest)
-        async with contextlib.AsyncExitStack() as turns:
-            # By its likeness, the sender of a digest also waits for an offer of the same file.
-            for key in filter(None, (likeness, first.digest)):
-                await turns.enter_async_context(self._receiving.setdefault(key, asyncio.Lock()))
+        # By its likeness, the sender of a digest also waits for an offer of the same file.
+        async with self._turns.take([key for key in (likeness, first.digest) if key]) as turn:
             if await self._cache.in_thread(self._is_wanted, first.digest, likeness):
+                await self._cache.free_disk(first.size)
                 await context.send_initial_metadata(())
-                digest = await self._receive(first, pieces)
-                logs.event("uploaded", digest=digest, bytes=first.size, caller=context.peer())
-                await self._cache.count_upload(first.size)
+                if digest := await self._receive(first, pieces, turn):
+                    logs.event("uploaded", digest=digest, bytes=first.size, caller=context.peer())
+                    await self._cache.count_upload(first.size)
         return pb.UploadResponse()
 
     def _is_wanted(self, digest: str, likeness: str) -> bool:
@@ -64,13 +60,21 @@ class UploadRpcs:
         new = bool(likeness) and self._cache.memo.put_shared(["upload", likeness], mark) == mark
         return not self._cache.uploads.has(digest) if digest else new
 
-    async def _receive(self, first: pb.UploadRequest, rest: AsyncIterator[pb.UploadRequest]) -> str:
-        """Stores the file if its bytes have the digest that its sender gives, and returns that."""
+    async def _receive(
+        self, first: pb.UploadRequest, rest: AsyncIterator[pb.UploadRequest], turn: Turn
+    ) -> str | None:
+        """Stores the file if its bytes have the digest that its sender gives, and returns that.
+
+        Returns None if a faster caller has brought the file meanwhile.
+        """
         digest = first.digest
         async with closed_in_thread(self._cache.uploads.receive()) as incoming:
             piece: pb.UploadRequest | None = first
             while piece is not None:
                 data, digest = piece.data, digest or piece.digest
+                if turn.overtaken and digest and self._cache.uploads.path(digest).exists():
+                    return None
+                turn.received(incoming.size + len(data))
                 if incoming.size + len(data) > first.size:
                     stated = counted(first.size, "byte")
                     raise InvalidRequest(f"The upload is longer than its {stated}.")
@@ -81,6 +85,7 @@ class UploadRpcs:
                     asyncio.to_thread(incoming.store, data),
                     next_piece(rest),
                 )
+            turn.received_all()
             return await self._cache.in_thread(incoming.commit, check_digest(digest))
 
 

@@ -20,3 +20,9 @@ def keep_freed_memory(largest: int = _LARGEST_FROM_HEAP, most: int = _MOST_KEPT)
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, largest)
         mallopt(_TRIM_THRESHOLD, most)
+
+
+def give_back() -> None:
+    """Returns free pages to the kernel. By itself glibc returns only those at the heap's end."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

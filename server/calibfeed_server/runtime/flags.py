@@ -22,6 +22,7 @@ _NOT_INHERITED_WHEN_EMBEDDED = (
     "tls_client_ca",
     "metrics_listen",
     "ledger",
+    "ledger_password",
 )
 
 
@@ -83,7 +84,7 @@ _KINDS: dict[str, dict[str, Any]] = {
 
 
 def _shown(size: int) -> str:
-    return f"{size // GIB}GiB" if size >= GIB else f"{size // MIB}MiB"
+    return f"{size // GIB}GiB" if size % GIB == 0 else f"{size // MIB}MiB"
 
 
 def options() -> list[click.Parameter]:

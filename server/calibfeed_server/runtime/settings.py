@@ -1,5 +1,6 @@
 """Every setting of the server. Each field becomes a flag and a CALIBFEED_* variable."""
 
+import sys
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,11 +8,14 @@ from typing import Any, TypeVar
 import platformdirs
 
 from calibfeed.contract.errors import LimitExceeded
+from calibfeed_server.runtime.resources import memory_limit
 
 T = TypeVar("T")
 
 MIB = 1024**2
 GIB = 1024**3
+
+_MEMORY = memory_limit() or sys.maxsize  # Two defaults follow a container's limit.
 
 
 def setting(default: T, kind: str, text: str, *, choices: tuple[str, ...] = ()) -> T:
@@ -29,6 +33,9 @@ class Settings:
         "The cache folder. Servers may share one.",
     )
     cache_size: int = setting(100 * GIB, "bytes", "Tables and uploads are evicted beyond this.")
+    upload_seconds: float | None = setting(
+        None, "period", "An upload is removed so long after it came. By default, only for room."
+    )
     embedded: bool = setting(
         False,
         "internal",
@@ -57,7 +64,7 @@ class Settings:
         choices=("auto", "reference"),
     )
     workers: int = setting(
-        2,
+        1 if _MEMORY < 2 * GIB else 2,
         "count",
         "Small builds that run at once, each in its own process; and as many large ones.",
     )
@@ -81,6 +88,11 @@ class Settings:
     job_idle_seconds: float = setting(
         86400.0, "period", "A dynamic job is forgotten after so long without a request."
     )
+    frozen_seconds: float = setting(
+        10.0,
+        "period",
+        "A stopped worker, a stopped server's build and an unread export give way after so long.",
+    )
     live_idle_seconds: float = setting(
         3600.0, "period", "Readers of a live table get an error after so long without a put."
     )
@@ -91,6 +103,9 @@ class Settings:
     store_size: int = setting(1024 * GIB, "bytes", "The store is evicted beyond this.")
     ledger: str | None = setting(
         None, "secret", "redis://HOST:PORT, where replicas share claims and build leases."
+    )
+    ledger_password: str | None = setting(
+        None, "secret", "Valkey's password, if the URL of --ledger has none."
     )
     lease_seconds: float = setting(
         10.0, "period", "With --ledger: how long after a replica's death another takes its builds."
@@ -126,11 +141,14 @@ class Settings:
     max_batch_size: int = setting(65536, "count", "Rows in one batch.")
     max_build_seconds: float = setting(86400.0, "period", "One build's time.")
     max_stall_seconds: float = setting(3600.0, "period", "One build's time without progress.")
-    max_build_memory: int = setting(8 * GIB, "bytes", "One build's resident memory.")
+    max_render_seconds: float = setting(10.0, "period", "A chat template's CPU time on one record.")
+    max_build_memory: int = setting(
+        min(8 * GIB, _MEMORY * 3 // 4 // MIB * MIB), "bytes", "One build's resident memory."
+    )
     max_queued_builds: int = setting(256, "count", "Builds that wait for a worker.")
-    max_streams: int = setting(32768, "count", "Fetch and ReadRows streams open at once.")
+    max_streams: int = setting(32768, "count", "Fetch, ReadRows and Export streams open at once.")
     max_exports: int = setting(32, "count", "Exports under way at once, and as many imports.")
-    max_jobs: int = setting(4096, "count", "Dynamic jobs in the ledger.")
+    max_jobs: int = setting(4096, "count", "Unfinished dynamic jobs in the ledger.")
 
     def without_secrets(self) -> "Settings":
         """The settings that a worker gets."""

@@ -103,5 +103,5 @@ def attempt(path: Path) -> Iterator[bool]:
         try:
             yield held
         finally:
-            if held:
+            if held and _still_at(descriptor, path):  # Else another has taken it over.
                 path.unlink(missing_ok=True)

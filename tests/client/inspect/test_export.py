@@ -179,3 +179,21 @@ def test_exports_are_limited_and_an_abandoned_one_frees_its_place(long_export):
         assert next(dataset.rows()).input_ids == LARGE[0]["input_ids"]
         stalled.cancel()
         assert wait_for(lambda: starts(stub)).data.startswith(b'{"input_ids":[0,1,2,')
+
+
+@pytest.mark.slow
+def test_an_unread_export_gives_up_its_slot_and_can_still_be_read(prepare, start_server):
+    dataset = prepare(LARGE * 20, at=start_server(max_exports=1, frozen_seconds=0.2))
+    request = rows_pb2.ExportRequest(dataset_id=dataset.id, format="jsonl")
+
+    def whole(stub):
+        try:
+            return b"".join(message.data for message in stub.Export(request))
+        except grpc.RpcError:
+            return None
+
+    with dataset.feed.connection.stub() as stub:
+        unread = stub.Export(request)
+        start = next(unread).data
+        expected = wait_for(lambda: whole(stub))
+        assert start + b"".join(message.data for message in unread) == expected

@@ -13,6 +13,7 @@ import types
 import pytest
 
 import calibfeed
+from calibfeed.contract.digests import file_digest
 from calibfeed_server.builds import worker
 from calibfeed_server.runtime.settings import Settings
 from harness.jobs import all_of, python_hook, rows_of, stored_files, token_file
@@ -110,21 +111,48 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def test_a_full_disk_fails_cleanly_at_any_point(small_disk, start_server, tmp_path):
+def fill(disk, free):
+    space = os.statvfs(disk)
+    (disk / "filler").write_bytes(bytes(space.f_bavail * space.f_frsize - free))
+
+
+def test_a_full_disk_is_given_room_by_a_build_and_by_gc(small_disk, start_server, tmp_path):
+    server = start_server(cache_dir=small_disk / "cache")
+    client = calibfeed.Client(server.address)
+    rows = token_file(source := tmp_path / "rows.jsonl", 100, 2048)
+    for length in range(2040, 2046):
+        client.prepare(all_of(source, seq_len=length))
+
+    fill(small_disk, 0)  # Its upload is there, so the build itself meets the full disk.
+    assert rows_of(client.prepare(all_of(source))) == rows
+    (small_disk / "filler").unlink()
+    other = token_file(source, 100, 2048, seed=1)
+    fill(small_disk, 0)
+    assert rows_of(client.prepare(all_of(source))) == other
+    (small_disk / "filler").unlink()
+    fill(small_disk, 0)
+    assert client.gc().freed_bytes >= 2**20
+
+
+def test_a_full_disk_with_nothing_to_evict_fails_cleanly_at_any_point(
+    small_disk, start_server, tmp_path
+):
     source = tmp_path / "rows.jsonl"
     rows = token_file(source, 100, 2048)
     server = start_server(cache_dir=small_disk / "cache")
     client = calibfeed.Client(server.address)
     kept = token_file(tmp_path / "kept.jsonl")
     earlier = client.prepare(all_of(tmp_path / "kept.jsonl"))
+    client.pin(earlier)
+    client.gc(max_bytes=0)
     before = stored_files(server.cache_dir)
 
     upload, table = source.stat().st_size, 100 * 2048 * 4
     for free in (0, upload // 2, upload + 8192, upload + table // 2, upload + table):
-        disk = os.statvfs(small_disk)
-        (small_disk / "filler").write_bytes(bytes(disk.f_bavail * disk.f_frsize - free))
+        fill(small_disk, free)
         with pytest.raises(calibfeed.Unavailable, match="disk is full"):
             client.prepare(all_of(source))
+        (server.cache_dir / "uploads" / file_digest(source)).unlink(missing_ok=True)
         assert stored_files(server.cache_dir) == before
         assert rows_of(earlier) == kept
         (small_disk / "filler").unlink()

@@ -13,12 +13,12 @@ from harness.jobs import (
     all_of,
     chat_recipe,
     frozen_worker,
+    leftovers,
     prepare_request,
     python_hook,
     raw_stub,
     raw_upload,
     rows_of,
-    stored_files,
     token_file,
     until_stage,
 )
@@ -126,12 +126,12 @@ def test_a_build_that_keeps_crashing_fails_with_the_signal(start_server, tmp_pat
                 client.prepare(all_of(tmp_path / "rows.jsonl"))
         finally:
             done.set()
-    assert stored_files(server.cache_dir) == []
+    assert leftovers(server.cache_dir) == []
     assert rows_of(client.prepare(all_of(tmp_path / "rows.jsonl"))) == rows
 
 
 def test_a_build_that_hangs_fails_alone(start_server, tmp_path, rows):
-    server = start_server(max_build_seconds=20)
+    server = start_server(max_build_seconds=20, max_render_seconds=3600)
     client = calibfeed.Client(server.address)
     with ThreadPoolExecutor() as pool:
         hanging = pool.submit(client.prepare, chat_recipe(ENDLESS))
@@ -143,12 +143,12 @@ def test_a_build_that_hangs_fails_alone(start_server, tmp_path, rows):
 
 
 def test_a_build_past_its_memory_fails_alone(start_server, tmp_path, rows):
-    server = start_server(max_build_memory="1GiB")
+    server = start_server(max_build_memory="1GiB", max_render_seconds=3600)
     client = calibfeed.Client(server.address)
     hungry = "{% set filler = messages[0].content * 400000000 %}" + ENDLESS
     with pytest.raises(calibfeed.LimitExceeded, match="--max-build-memory"):
         client.prepare(chat_recipe(hungry))
-    assert stored_files(server.cache_dir) == []
+    assert leftovers(server.cache_dir) == []
     assert rows_of(client.prepare(all_of(tmp_path / "rows.jsonl"))) == rows
 
 

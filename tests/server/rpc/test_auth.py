@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 
 import grpc
 import pytest
@@ -42,6 +43,28 @@ def test_every_call_needs_the_token_and_only_the_admin_changes_things(start_serv
         calibfeed.Client(server.address).datasets()
     with pytest.raises(calibfeed.Unauthorized, match="admin token"):
         calibfeed.Client(server.address, auth_token=READER).gc()
+
+
+def test_a_call_without_the_token_is_refused_before_its_request_comes(start_server):
+    server, over = start_server(auth_token=READER), threading.Event()
+
+    def nothing_yet():
+        over.wait(120)
+        yield from ()
+
+    with grpc.insecure_channel(server.address) as channel:
+        paths = [f"/{SERVICE.full_name}/{method.name}" for method in SERVICE.methods]
+        calls = [channel.stream_stream(path)(nothing_yet(), timeout=60) for path in paths]
+        codes = {call.code() for call in calls}
+        over.set()
+    assert codes == {grpc.StatusCode.UNAUTHENTICATED}
+
+
+def test_a_call_that_ends_without_its_request_is_invalid(server):
+    with grpc.insecure_channel(server.address) as channel:
+        call = channel.stream_stream(f"/{SERVICE.full_name}/Prepare")(iter([]))
+        assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
+        assert "without its PrepareRequest" in call.details()
 
 
 def test_one_token_may_do_everything(start_server):

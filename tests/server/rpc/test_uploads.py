@@ -8,11 +8,12 @@ from unittest import mock
 import grpc
 import pytest
 
+import calibfeed
 from calibfeed.contract.digests import file_digest
 from calibfeed.prepare.upload import CHUNK_BYTES, upload
 from calibfeed.recipe import File
 from calibfeed.v1.dataset_pb2 import UploadRequest
-from harness.jobs import prepare_request, raw_stub, raw_upload
+from harness.jobs import all_of, prepare_request, raw_stub, raw_upload, rows_of, token_file
 from harness.server import wait_for
 
 
@@ -64,6 +65,59 @@ def test_a_second_sender_takes_over_from_one_who_leaves(server):
         second.result()
     assert (server.cache_dir / "uploads" / sha(data)).read_bytes() == data
     assert not list(server.cache_dir.glob("tmp/*/upload"))
+
+
+@pytest.mark.parametrize("bytes_a_step", [0, 100], ids=["stalls", "trickles"])
+def test_a_second_sender_overtakes_a_slow_one_whose_call_succeeds_too(server, bytes_a_step):
+    data, overtaken = random.Random(bytes_a_step).randbytes(2_000_000), threading.Event()
+
+    def slowly():
+        sent = 500_000
+        yield UploadRequest(digest=sha(data), size=len(data), data=data[:sent])
+        while not overtaken.wait(0.1):
+            if bytes_a_step:
+                yield UploadRequest(data=data[sent : sent + bytes_a_step])
+                sent += bytes_a_step
+        yield UploadRequest(data=data[sent : sent + 1])  # The rest is no longer needed.
+
+    with raw_stub(server) as stub:
+        first = stub.Upload.future(slowly())
+        first.initial_metadata()
+        try:
+            raw_upload(stub, data)
+            assert not first.done()
+        finally:
+            overtaken.set()
+        first.result()
+    assert (server.cache_dir / "uploads" / sha(data)).read_bytes() == data
+    assert [event["digest"] for event in server.events("uploaded")].count(sha(data)) == 1
+
+
+def test_uploads_that_no_build_follows_stay_within_the_cache_size(start_server):
+    server = start_server(cache_size=250_000)
+    with raw_stub(server) as stub:
+        digests = [raw_upload(stub, random.Random(n).randbytes(100_000)) for n in range(6)]
+    kept = os.listdir(server.cache_dir / "uploads")
+    assert len(kept) == 2 and digests[-1] in kept
+
+
+def test_files_that_the_cache_cannot_hold_together_are_refused_unsent(start_server, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    for seed in range(3):
+        token_file(folder / f"{seed}.jsonl", 16, 1000, seed)  # About 110 kB.
+    server = start_server(cache_size=250_000)
+    with pytest.raises(calibfeed.LimitExceeded, match=r"together.*--cache-size"):
+        calibfeed.Client(server.address).prepare(all_of(folder))
+    assert not server.events("uploaded")
+
+
+def test_a_corrected_call_does_not_send_its_file_again(server, tmp_path):
+    rows = token_file(path := tmp_path / "rows.jsonl", seed="corrected")
+    client = calibfeed.Client(server.address)
+    with pytest.raises(calibfeed.NotEnoughData):
+        client.prepare(all_of(path, num_samples=1000))
+    assert rows_of(client.prepare(all_of(path))) == rows
+    assert [event["digest"] for event in server.events("uploaded")].count(file_digest(path)) == 1
 
 
 def test_of_ranks_that_send_one_file_together_only_one_reads_it(server, tmp_path):

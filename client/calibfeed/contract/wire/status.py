@@ -9,6 +9,8 @@ from calibfeed.contract import errors
 # Marks a verdict of the server's own, and names its class. A status without it comes from the
 # transport or from a draining server.
 ERROR_TRAILER = "calibfeed-error"
+# Goes with an `Unavailable` verdict whose cause may soon pass, such as a restart of Valkey.
+BRIEF_TRAILER = "calibfeed-brief"
 
 _CODES: dict[type[errors.CalibfeedError], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
@@ -42,3 +44,9 @@ def verdict(error: grpc.RpcError) -> errors.CalibfeedError | None:
             kind = errors.BY_NAME.get(value) or _KINDS.get(call.code(), errors.CalibfeedError)
             return kind(call.details())
     return None
+
+
+def is_brief(error: grpc.RpcError) -> bool:
+    """Whether the server said that the cause of its verdict may soon pass."""
+    call: Any = error
+    return any(key == BRIEF_TRAILER for key, _ in call.trailing_metadata() or ())

@@ -12,8 +12,8 @@ from calibfeed_server.builds.executors.ray_cluster import RayCluster
 from calibfeed_server.builds.identity import ResolvedRecipe, callers_files
 from calibfeed_server.builds.pace import Pace
 from calibfeed_server.builds.server_link import ServerLink
-from calibfeed_server.runtime.cores import available_cores
 from calibfeed_server.runtime.libraries import library_version, source_digest
+from calibfeed_server.runtime.resources import available_cores
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.sources.kinds.data_root import ServerFiles
 from calibfeed_server.store.digests import json_digest, signature

@@ -17,6 +17,8 @@ from calibfeed_server.pipeline.tokenizer import omissions, probes
 from calibfeed_server.pipeline.tokenizer.dialects import Dialect, with_json_arguments
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.pipeline.tokenizer.plain_chats import PlainRenderer, plain_renderer
+from calibfeed_server.pipeline.tokenizer.render_limit import RenderLimit
+from calibfeed_server.runtime.settings import Settings
 
 DATE = datetime(2025, 1, 1)
 
@@ -34,15 +36,18 @@ _FIXED_DATE = (
 class ChatTemplate:
     """Renders canonical chats with the recipe's template, or else with the tokenizer's own."""
 
-    def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
+    def __init__(self, tokenizer: Tokenizer, recipe: Recipe, settings: Settings) -> None:
         self.tokenizer = tokenizer
         self._given = recipe.chat_template
+        self._limit = RenderLimit(settings, _name(recipe))
         self._options = dict(recipe.template_kwargs or {})
         self.exists = bool(self._given or tokenizer.reference.chat_template)
         self.overhead = functools.cache(self._overhead)
         self._dialect = functools.cache(self._new_dialect)
         self._plain = functools.cache(
-            functools.partial(plain_renderer, tokenizer.reference, options=self._options)
+            functools.partial(
+                self._limit.run, plain_renderer, tokenizer.reference, options=self._options
+            )
         )
         # The names that steer transformers itself, and so are no variables of the template.
         arguments = {*inspect.signature(tokenizer.reference.apply_chat_template).parameters}
@@ -74,15 +79,16 @@ class ChatTemplate:
 
     def render(self, chat: Chat, *, prompt: bool = False) -> str:
         """The chat's text. With `prompt` it ends with the header of the assistant's next turn."""
-        plain = self._plain_way(chat)
-        if plain and (text := plain.render(self._translated(chat), prompt)) is not None:
-            return text
+        if plain := self._plain_way(chat):
+            text = self._limit.run(plain.render, self._translated(chat), prompt)
+            if text is not None:
+                return text
         return str(self.apply(chat, tokenize=False, add_generation_prompt=prompt))
 
     def render_tagged(self, chat: Chat) -> tuple[str, list[Span]] | None:
         """The text of a plain chat, and the spans of its generation tags. None for other chats."""
         plain = self._plain_way(chat)
-        return plain.render_tagged(self._translated(chat)) if plain else None
+        return self._limit.run(plain.render_tagged, self._translated(chat)) if plain else None
 
     def _plain_way(self, chat: Chat) -> PlainRenderer | None:
         return None if chat.tools or chat.template_kwargs else self._plain(self.source(chat))
@@ -135,6 +141,11 @@ class ChatTemplate:
             raise refusal from None
 
     def _apply_once(self, source: str, messages: list[Message], options: dict[str, Any]) -> Any:
+        return self._limit.run(self._call_transformers, source, messages, options)
+
+    def _call_transformers(
+        self, source: str, messages: list[Message], options: dict[str, Any]
+    ) -> Any:
         try:
             return self.tokenizer.reference.apply_chat_template(
                 messages, chat_template=source, **options
@@ -165,6 +176,12 @@ class ChatTemplate:
         except Exception:  # This only feeds a finding. A real chat's fault is raised for that chat.
             return 0, 0
         return len(preamble), len(markup) // 2
+
+
+def _name(recipe: Recipe) -> str:
+    if recipe.chat_template is not None:
+        return "The template given as chat_template="
+    return f"The chat template of {getattr(recipe.tokenizer, 'label', recipe.tokenizer)!r}"
 
 
 @functools.lru_cache(maxsize=16)

@@ -150,7 +150,9 @@ def other_terms(ask: Ask, held: Terms) -> OtherTerms:
 
 
 def full(ask: Ask, settings: Settings) -> LimitExceeded:
-    return settings.exceeded("max_jobs", f"The number of dynamic jobs, with {ask.job!r},")
+    return settings.exceeded(
+        "max_jobs", f"The number of unfinished dynamic jobs, with {ask.job!r},"
+    )
 
 
 def newer(version: int, known: int) -> CalibfeedError:

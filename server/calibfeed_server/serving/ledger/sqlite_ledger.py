@@ -182,7 +182,7 @@ def _join_job(database: sqlite3.Connection, ask: Ask, settings: Settings) -> str
     found = database.execute("SELECT token FROM jobs WHERE name = ?", (ask.job,)).fetchone()
     if not found:
         (count,) = database.execute("SELECT count(*) FROM jobs").fetchone()
-        if count >= settings.max_jobs:
+        if count >= settings.max_jobs and _unfinished_jobs(database) >= settings.max_jobs:
             raise claims.full(ask, settings)
     now = time.time()
     database.execute(
@@ -191,6 +191,13 @@ def _join_job(database: sqlite3.Connection, ask: Ask, settings: Settings) -> str
         (ask.job, now, now + settings.job_idle_seconds),
     )
     return found[0] if found else ""
+
+
+def _unfinished_jobs(database: sqlite3.Connection) -> int:
+    """How many jobs have a pass with unclaimed batches. A live table's pass always may."""
+    query = """SELECT count(DISTINCT job) FROM passes
+        WHERE claimed = 0 OR claimed != json_extract(terms, '$.batches')"""
+    return int(database.execute(query).fetchone()[0])
 
 
 def _join_pass(database: sqlite3.Connection, ask: Ask) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The ledger that replicas share.
 
     calibfeed:jobs       a sorted set of the jobs' names, by when they expire
+    calibfeed:finished   the same, of the jobs whose batches are all claimed
     calibfeed:job:NAME   a hash of all that is known of one job, so that it expires whole
 
 The hash has these fields. A task's name comes last, since it may hold a colon.
@@ -11,6 +12,7 @@ The hash has these fields. A task's name comes last, since it may hold a colon.
     claimed:EPOCH:TASK               how many all groups have
     batch:STEP:EPOCH:DP_RANK:TASK    one claim
     token:TOKEN  series:SERIES       a stored token; the last token of a series
+    open_passes                      how many passes have unclaimed batches
     keeps_tokens                     there once an older server has claimed
 """
 
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 _JOBS = "calibfeed:jobs"
+_FINISHED = "calibfeed:finished"
 _JOB = "calibfeed:job:"
 
 # About 30 years. Lua would write a much larger time with an exponent, which Valkey refuses.
@@ -37,11 +40,12 @@ _LONGEST_IDLE_SECONDS = 1e9
 # Running it twice is harmless: the second run finds the claims of the first, and the token that
 # the first added to the series.
 _CLAIM = """
-local jobs, job = KEYS[1], KEYS[2]
+local jobs, job, finished = KEYS[1], KEYS[2], KEYS[3]
 local format, name, task, epoch, dp_rank, terms, token = unpack(ARGV, 1, 7)
 local step, count, batches = tonumber(ARGV[8]), tonumber(ARGV[9]), tonumber(ARGV[10])
 local idle, max_jobs = tonumber(ARGV[11]), tonumber(ARGV[12])
 local last_token, next_token, old_token, first_token = unpack(ARGV, 13, 16)
+local total = tonumber(ARGV[17])
 local function get(field) return redis.call('HGET', job, field) end
 local function series(of) return 'series:' .. string.match(of, '^[^.]*') end
 
@@ -49,6 +53,8 @@ local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 -- A write comes first, so that a former primary fails and does not judge by its stale copy.
 redis.call('ZREMRANGEBYSCORE', jobs, '-inf', now - 1)
+redis.call('ZREMRANGEBYSCORE', finished, '-inf', now - 1)
+local unfinished = redis.call('ZCARD', jobs) - redis.call('ZCARD', finished)
 local found_format, found_terms = get('about:format'), get('about:terms:' .. task)
 local group = epoch .. ':' .. dp_rank .. ':' .. task
 local steps = tonumber(get('about:steps:' .. group) or 0)
@@ -61,7 +67,7 @@ elseif found_terms and found_terms ~= terms then
     return {'other_terms', found_terms}
 elseif step > steps then
     return {'lost'}
-elseif not found_format and redis.call('ZCOUNT', jobs, now, '+inf') >= max_jobs then
+elseif not found_format and unfinished >= max_jobs then
     return {'full'}
 end
 
@@ -81,6 +87,8 @@ for at = step, step + count - 1 do
     end
 end
 if new > 0 then
+    if claimed == 0 then redis.call('HINCRBY', job, 'open_passes', 1) end
+    if claimed + new == total then redis.call('HINCRBY', job, 'open_passes', -1) end
     if string.match(get('about:token') or '', '^%x') then
         redis.call('HSET', job, 'keeps_tokens', '')
     end
@@ -94,7 +102,14 @@ end
 redis.call('HSET', job, 'about:last_used', now, 'about:expires', now + idle)
 redis.call('PEXPIREAT', job, now + idle)
 redis.call('ZADD', jobs, now + idle, name)
-redis.call('PEXPIREAT', jobs, tonumber(redis.call('ZRANGE', jobs, -1, -1, 'WITHSCORES')[2]))
+if tonumber(get('open_passes') or 1) > 0 then
+    redis.call('ZREM', finished, name)
+else
+    redis.call('ZADD', finished, now + idle, name)
+end
+local last_expiry = tonumber(redis.call('ZRANGE', jobs, -1, -1, 'WITHSCORES')[2])
+redis.call('PEXPIREAT', jobs, last_expiry)
+redis.call('PEXPIREAT', finished, last_expiry)
 return {'granted', get('about:token'), granted, new, get(series(last_token)) or ''}
 """
 
@@ -114,9 +129,10 @@ class ValkeyLedger(Ledger):
             *(ask.token, ask.step, ask.count, ask.claimable),
             *(max(1, round(1000 * idle)), self._settings.max_jobs),
             *(last, tokens.shifted(last, 1), tokens.shifted(last, 1 - tokens.KEPT), tokens.first()),
+            ask.terms.batches,
         ]
         with reaching():
-            outcome, *facts = await self._script([_JOBS, _JOB + ask.job], arguments)
+            outcome, *facts = await self._script([_JOBS, _JOB + ask.job, _FINISHED], arguments)
         if outcome == "newer":
             raise claims.newer(int(facts[0]), FORMAT_VERSION)
         if outcome == "lost":
@@ -146,7 +162,8 @@ class ValkeyLedger(Ledger):
             steps = self._client.pipeline(transaction=True)
             steps.delete(_JOB + job)
             steps.zrem(_JOBS, job)
-            removed, _ = await steps.execute()
+            steps.zrem(_FINISHED, job)
+            removed, *_ = await steps.execute()
         if not removed:
             raise claims.unknown(job)
 

@@ -14,6 +14,8 @@ damaged/ID/      tables that failed their check
 import asyncio
 import contextlib
 import logging
+import os
+import stat
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +26,7 @@ from calibfeed.contract.names import check_reference, is_name
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store import locks, origins
 from calibfeed_server.store import manifest as manifests
+from calibfeed_server.store.local import disk
 from calibfeed_server.store.local.catalog_file import LocalCatalog
 from calibfeed_server.store.local.eviction import Collected, Evictor
 from calibfeed_server.store.local.live_link import LiveLink, StillOpen
@@ -63,6 +66,7 @@ class Cache:
         marker = self.root / manifests.MARKER_FILE
         if marker.exists():
             manifests.check_marker(marker.read_bytes(), f"The cache folder {self.root}")
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         for name in ("tmp", "memo", "uploads", "tables", "damaged", "locks"):
             (self.root / name).mkdir(parents=True, exist_ok=True)
         if not marker.exists():
@@ -71,6 +75,13 @@ class Cache:
                 draft.write_bytes(manifests.MARKER)
                 sync(draft)
                 draft.replace(marker)
+
+    def make_private(self) -> None:
+        """Closes the folder to other accounts, unless it is theirs or they may write to it."""
+        found = self.root.stat()
+        if found.st_uid == os.geteuid() and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            with contextlib.suppress(OSError):  # Some mounts have no modes.
+                self.root.chmod(stat.S_IMODE(found.st_mode) & ~0o077)
 
     async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         """Runs a call of `uploads` or `memo` in a thread, as a replica's may wait for the store."""
@@ -223,6 +234,25 @@ class Cache:
         if self._used > self._settings.cache_size:
             await self.collect()
 
+    async def free_disk(self, wanted: int) -> None:
+        """Evicts until the disk has room for `wanted` bytes, if evicting can make that room."""
+        short = disk.shortfall(self.root, wanted)
+        if 0 < short <= self._used + disk.reserve(self.root):
+            await self.collect(at_least=short)
+
+    async def with_room(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Runs `work`. Each time that it fills the disk, evicts more and runs it again."""
+        factor = 1
+        while True:
+            try:
+                return await work()
+            except Exception as error:
+                if not disk.is_full(error, self.root):
+                    raise
+                factor *= 4
+                if not (await self.collect(at_least=factor * disk.reserve(self.root))).freed_bytes:
+                    raise
+
     async def make_room(self, keep: str) -> None:
         """Evict after a build, but not the table that its callers are about to read."""
         with contextlib.suppress(NotFound):
@@ -237,8 +267,13 @@ class Cache:
     async def gc(self, limit: int | None) -> Collected:
         return await self.collect(limit, thorough=True)
 
-    async def collect(self, limit: int | None = None, *, thorough: bool = False) -> Collected:
-        """Remove the leftovers of dead processes, then evict down to `limit`."""
+    async def collect(
+        self, limit: int | None = None, *, at_least: int = 0, thorough: bool = False
+    ) -> Collected:
+        """Removes the leftovers of dead processes, then evicts down to `limit`.
+
+        It frees `at_least` so many bytes, and more if the disk has less than its reserve.
+        """
 
         def work() -> Collected:
             self.lay_out()
@@ -248,7 +283,8 @@ class Cache:
                     pass  # A free lock file is removed on release.
             size = self._settings.cache_size if limit is None else limit
             evictor = Evictor(self.tables, self.uploads, self.readers.in_use, self._is_named)
-            return evictor.shrink(size, thorough=thorough)
+            needed = max(at_least, disk.shortfall(self.root))
+            return evictor.shrink(size, at_least=needed, thorough=thorough)
 
         collected = await asyncio.to_thread(work)
         self._used = collected.used_bytes

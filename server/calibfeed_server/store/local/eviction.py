@@ -1,4 +1,4 @@
-"""Holds the cache to a size by removing what was used longest ago."""
+"""Holds the cache to a size by removing what has expired, and what was used longest ago."""
 
 import contextlib
 import shutil
@@ -36,6 +36,7 @@ class _Item:
     kind: str
     name: str
     size: int
+    expired: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,32 @@ class Evictor:
     in_use: Callable[[str], bool]  # By this process; file locks tell of the others.
     is_named: Callable[[str], bool]
 
-    def shrink(self, limit: int, *, thorough: bool) -> Collected:
-        """Evicts down to `limit`. `thorough` also takes damaged tables and awaited uploads."""
+    def shrink(self, limit: int, *, at_least: int, thorough: bool) -> Collected:
+        """Evicts down to `limit`, and `at_least` so many bytes.
+
+        `thorough` also takes damaged tables and awaited uploads.
+        """
         with self.uploads.removing() as remove_upload:
             items = sorted(self._items())
+            spared = set() if thorough else self._awaited(items)
             result = Collected(used_bytes=sum(item.size for item in items))
             for item in items:
-                wanted = result.used_bytes > limit or (thorough and item.kind == "damaged")
-                wanted = wanted or (item.kind == "checkpoint" and has_expired(item.last_used))
-                if wanted and self._remove(item, remove_upload, thorough):
+                for_room = result.used_bytes > limit or result.freed_bytes < at_least
+                wanted = for_room or item.expired or (thorough and item.kind == "damaged")
+                if wanted and item not in spared and self._remove(item, remove_upload):
                     result.count(item.kind, item.name, item.size)
         metrics.CACHE_BYTES.set(result.used_bytes)
         return result
+
+    def _awaited(self, items: list[_Item]) -> set[_Item]:
+        """The newest uploads whose builds are still to come, as many as the cache holds."""
+        fitting, room = set(), self.uploads.settings.cache_size
+        for item in reversed(items):
+            if item.kind == "upload" and self.uploads.is_awaited(item.name):
+                room -= item.size
+                if room >= 0:
+                    fitting.add(item)
+        return fitting
 
     def _items(self) -> list[_Item]:
         items = []
@@ -67,22 +82,22 @@ class Evictor:
         for digest in self.uploads.digests():
             with contextlib.suppress(FileNotFoundError):
                 stat = self.uploads.path(digest).stat()
-                items.append(_Item(stat.st_atime, "upload", digest, stat.st_size))
+                expired = self.uploads.has_expired(stat.st_mtime)
+                items.append(_Item(stat.st_atime, "upload", digest, stat.st_size, expired))
         for folder in self.tables.damaged.glob("[0-9a-f]" * 32):
             with contextlib.suppress(FileNotFoundError):
                 items.append(_Item(0.0, "damaged", folder.name, folder_size(folder)))
         for id, written, size in self._checkpoints.listed():
-            items.append(_Item(written, "checkpoint", id, size))
+            items.append(_Item(written, "checkpoint", id, size, has_expired(written)))
         return items
 
     @property
     def _checkpoints(self) -> Checkpoints:
         return Checkpoints(self.tables.root.parent)
 
-    def _remove(self, item: _Item, remove_upload: Callable[[str], bool], thorough: bool) -> bool:
+    def _remove(self, item: _Item, remove_upload: Callable[[str], bool]) -> bool:
         if item.kind == "upload":
-            spared = self.uploads.is_awaited(item.name) and not thorough
-            return not spared and remove_upload(item.name)
+            return remove_upload(item.name)
         if item.kind == "checkpoint":
             return self._checkpoints.remove_unused(item.name)
         if item.kind == "damaged":

@@ -77,10 +77,15 @@ class Uploads:
         arrived = self._arrived.get(digest)
         return arrived is not None and time.monotonic() - arrived < _AWAITED_SECONDS
 
-    def discard_unused(self, digests: Iterable[str]) -> list[str]:
-        """Remove those that arrived for a build that failed, and return them."""
+    def has_expired(self, arrived: float) -> bool:
+        """Whether a file that came at this time of day is past --upload-seconds."""
+        seconds = self.settings.upload_seconds
+        return seconds is not None and time.time() - arrived > seconds
+
+    def remove(self, digests: Iterable[str]) -> list[str]:
+        """Removes these files. Returns those that stay, because a build is reading them."""
         with self.removing() as remove:
-            return [each for each in digests if each in self._arrived and remove(each)]
+            return [digest for digest in digests if not remove(digest)]
 
     @contextlib.contextmanager
     def removing(self) -> Iterator[Callable[[str], bool]]:

@@ -239,6 +239,10 @@ class ObjectStore:
             return False
         return True
 
+    def expire_uploads(self, has_expired: Callable[[float], bool]) -> None:
+        uploads = self.bucket.list("uploads")
+        self.bucket.delete([upload.key for upload in uploads if has_expired(upload.modified)])
+
     def trim_notes(self) -> None:
         notes = sorted(self.bucket.list("memo"), key=lambda note: -note.modified)
         self.bucket.delete([note.key for note in notes[memo.MOST_NOTES :]])

@@ -178,6 +178,8 @@ class ReplicaCache(Cache):
 
     async def _shrink_store(self, limit: int, spare_seconds: float) -> Collected:
         await self.in_thread(self._follow_store)
+        if self._settings.upload_seconds:
+            await self.in_thread(self._store.expire_uploads, self.uploads.has_expired)
         collected = await self.in_thread(
             self._store.shrink, limit, spare_seconds, lambda: self._stored_catalog.read().named
         )

@@ -58,11 +58,10 @@ class ReplicaUploads(Uploads):
         self._store.bucket.write(f"uploads/{digest}", path)
         super().adopt(path, digest)
 
-    def discard_unused(self, digests: Iterable[str]) -> list[str]:
-        discarded = super().discard_unused(digests)
-        with contextlib.suppress(CalibfeedError):
-            self._store.bucket.delete([f"uploads/{digest}" for digest in discarded])
-        return discarded
+    def remove(self, digests: Iterable[str]) -> list[str]:
+        digests = list(digests)
+        self._store.bucket.delete([f"uploads/{digest}" for digest in digests])
+        return super().remove(digests)
 
 
 class ReplicaMemo(Memo):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from calibfeed.contract.errors import InvalidRequest, Unavailable
-from calibfeed_server.runtime.failures import require
+from calibfeed_server.runtime.failures import BriefOutage, require
 
 if TYPE_CHECKING:
     from valkey.asyncio import Valkey
@@ -24,7 +24,7 @@ _NO_CLUSTER = (
 )
 
 
-def connect(url: str) -> "Valkey":
+def connect(url: str, password: str | None = None) -> "Valkey":
     """Connects on first use, so a server starts and serves its tables while Valkey is down."""
     require("valkey", "cluster", "--ledger")
     from valkey.asyncio import BlockingConnectionPool, SSLConnection, Valkey
@@ -35,6 +35,7 @@ def connect(url: str) -> "Valkey":
     try:
         pool = BlockingConnectionPool.from_url(
             url,
+            password=password,  # One in the URL wins.
             max_connections=_CONNECTIONS,
             timeout=2 * _TIMEOUT_SECONDS,
             socket_timeout=_TIMEOUT_SECONDS,
@@ -67,14 +68,16 @@ async def refuse_cluster(client: "Valkey") -> None:
 @contextlib.contextmanager
 def reaching() -> Iterator[None]:
     """Turns the errors of Valkey's client into typed ones."""
-    from valkey.exceptions import ValkeyError
+    from valkey.exceptions import AuthenticationError, ConnectionError, TimeoutError, ValkeyError
 
     try:
         yield
     except ValkeyError as error:
         if _CLUSTER_ERROR.search(str(error)):
             raise InvalidRequest(_NO_CLUSTER) from None
-        raise Unavailable(
+        away = isinstance(error, (ConnectionError, TimeoutError))
+        kind = BriefOutage if away and not isinstance(error, AuthenticationError) else Unavailable
+        raise kind(
             f"The server cannot use its --ledger: {error} Builds and dynamic layouts need it; "
             "static layouts of cached tables still work."
         ) from None

@@ -8,6 +8,7 @@ from calibfeed.recipe import Recipe
 from calibfeed_server.pipeline.items import RESULT, BadRecord, Chat
 from calibfeed_server.pipeline.tokenizer.masks import AssistantFinder
 from calibfeed_server.pipeline.tokenizer.templates import ChatTemplate
+from calibfeed_server.runtime.settings import Settings
 from harness.tables import turns, wrap
 from harness.templates import byte_reference, stock
 
@@ -19,7 +20,7 @@ THOUGHT = {"role": "assistant", "content": "4", "reasoning_content": "Add."}
 
 def template(source, **options):
     recipe = Recipe("unused", tokenizer="unused", chat_template=source, **options)
-    return ChatTemplate(wrap(byte_reference()), recipe)
+    return ChatTemplate(wrap(byte_reference()), recipe, Settings())
 
 
 def each(body):

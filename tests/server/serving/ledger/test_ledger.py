@@ -232,6 +232,23 @@ async def test_only_a_new_job_meets_the_limit_on_jobs(opened):
 
 
 @in_loop
+async def test_a_finished_job_keeps_no_new_one_out_and_still_replays(opened):
+    async with opened(max_jobs=1) as ledger:
+        for job in ("a", "b"):
+            assert await batches(ledger, job=job, count=9) == [0, 1, 2, 3, 4]
+        await batches(ledger, job="a", epoch=1)
+        with pytest.raises(LimitExceeded, match="--max-jobs"):
+            await batches(ledger, job="c")
+        await batches(ledger, job="a", epoch=1, count=9)
+        await ledger.remove("a")
+        assert await batches(ledger, job="c") == [0]
+        with pytest.raises(LimitExceeded, match="--max-jobs"):
+            await batches(ledger, job="d")
+        assert await batches(ledger, job="b", count=9) == [0, 1, 2, 3, 4]
+        assert await batches(ledger, job="b", dp_rank=1) == []
+
+
+@in_loop
 async def test_ranks_racing_through_two_servers_agree_and_take_each_batch_once(opened):
     terms, rng = replace(TERMS, batches=200), random.Random(0)
 
