@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 QUANTIZERS ?= llm-compressor auto-round gptqmodel modelopt
+CONSUMERS := onnxruntime nncf quark torchao mlx-lm megatron exllamav3 llama-cpp
+PYTHONS ?= 3.10 3.13
 TRANSFORMERS ?= oldest llm-compressor newest
 # More for pytest, the benchmarks or `uv pip compile`, as in `make test ARGS="-k ranks"`.
 ARGS ?=
@@ -14,17 +16,18 @@ UV := .envs/uv/.ready
 DEV := .venv/.ready
 PROTO := .envs/proto/.ready
 TOOLS := .envs/tools/.ready
+LLAMA_CPP := .envs/llama-cpp/.ready
 PEERS := .envs/llm-compressor/.ready .envs/auto-round/.ready
 PYTEST := .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 # These have targets of their own.
 APART := --ignore tests/integration --ignore tests/cluster --ignore tests/release \
-	--ignore tests/transformers_4 --ignore tests/ray
+	--ignore tests/transformers_4 --ignore tests/ray --ignore tests/consumers --ignore tests/containers
 
 stubs = .envs/proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/calibfeed/v1/*.proto
 
 .DEFAULT_GOAL := help
-.PHONY: environments help test test-slow test-cluster test-release test-ray test-transformers test-integration soak bench study lint format proto demo lock
+.PHONY: environments help test test-slow test-cluster test-release test-ray test-transformers test-pythons test-integration test-consumers test-containers soak bench study lint format proto demo lock
 
 # All that the test targets install, so that CI can download it while the first tests run.
 environments: $(DEV) $(TOOLS) $(QUANTIZERS:%=.envs/%/.ready) \
@@ -62,6 +65,17 @@ test-transformers: $(DEV) $(TRANSFORMERS:%=.envs/transformers-%/.ready) .envs/tr
 test-integration: $(DEV) $(QUANTIZERS:%=.envs/%/.ready) ## Quantize with the real quantizers
 	$(PYTEST) $(patsubst %,tests/integration/test_%.py,$(subst -,_,$(QUANTIZERS)) forward_loop \
 		$(if $(filter llm-compressor,$(QUANTIZERS)),own_answers)) $(ARGS)
+
+test-consumers: $(DEV) $(CONSUMERS:%=.envs/%/.ready) ## Run the further quantizers, and the readers of exports
+	$(PYTEST) --dist load tests/consumers $(ARGS)
+
+test-pythons: $(PYTHONS:%=.envs/python-%/.ready) ## Run the quick tests on the oldest and the newest Python and packages
+	for version in $(PYTHONS); do \
+		$(subst .venv,.envs/python-$$version,$(PYTEST)) -m "not slow" $(APART) $(ARGS) || exit; \
+	done
+
+test-containers: $(DEV) ## Run the Compose profiles on the Docker engine that `docker` finds
+	.venv/bin/pytest tests/containers $(ARGS)
 
 soak: $(DEV) ## Run mixed jobs on a small cache, with random kills, for SOAK_SECONDS
 	.venv/bin/python tests/soak.py --seconds $(SOAK_SECONDS)
@@ -117,12 +131,25 @@ $(PROTO): requirements/proto.txt | $(UV)
 	requirements/install $(@D) --requirements $<
 	@touch $@
 
-$(TOOLS): requirements/tools.txt
+$(TOOLS) $(LLAMA_CPP): .envs/%/.ready: requirements/%.txt
 	@command -v micromamba >/dev/null || { \
 		echo "This target needs micromamba, to install the programs in $<." >&2; exit 1; }
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) \
 		--override-channels --channel conda-forge --file $<
+	@touch $@
+
+.envs/exllamav3/.ready: requirements/exllamav3.txt | $(UV)
+	requirements/install $(@D) --requirements $< --no-deps --no-compile-bytecode
+	@touch $@
+
+# Everything that the quick tests need, on another version of Python.
+.envs/python-%/.ready: requirements/python-%.txt pyproject.toml | $(UV)
+	rm -rf $(@D) .envs/interpreter-$*
+	micromamba create --yes --quiet --prefix $(abspath .envs/interpreter-$*) \
+		--override-channels --channel conda-forge python=$*
+	.envs/uv/bin/uv venv --quiet --python .envs/interpreter-$*/bin/python $(@D)
+	requirements/install $(@D) --requirements $< --editable . --no-compile-bytecode
 	@touch $@
 
 # One quantizer and the thin client, or one release of transformers.

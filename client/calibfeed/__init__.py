@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from calibfeed.adapters import OnnxReader
 from calibfeed.errors import (
     CalibfeedError,
     InvalidRequest,
@@ -33,6 +34,7 @@ __all__ = [
     "LimitExceeded",
     "NotEnoughData",
     "NotFound",
+    "OnnxReader",
     "Recipe",
     "Source",
     "Tls",

@@ -189,7 +189,7 @@ class Dataset(Description):
         """Writes the table to a file, in the `format` that its ending names unless one is given.
 
         "calibfeed" holds everything, for `Client.import_table`. "jsonl", "parquet", a "datasets"
-        folder and "text" are for other tools.
+        folder, "text", "safetensors", "npy" and the two files of "megatron" are for other tools.
         """
         from calibfeed.inspect.exports import export_table
 

@@ -13,6 +13,8 @@ from PIL import Image
 from harness.models import SMOL
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VIT = "google/vit-base-patch16-224"
+WAV2VEC = "facebook/wav2vec2-base-960h"
 WHISPER = "openai/whisper-tiny"
 
 # Tiles of the model's own size, but at most five of them an image.

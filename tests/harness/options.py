@@ -28,24 +28,26 @@ _SHAPES += [[("a", ">", 1)], [("a", "in", ["1", 1.5]), ("b.c", "!=", True)]]
 def recipes_with(kind, field, path, tokenizer, accepts=lambda recipe: True):
     """A recipe that leaves the option at its default, and a list of those that set it.
 
-    They have a `compat` only if the option needs one.
+    They have a `compat` or a `text` only if the option needs one.
     """
     check = field.metadata["check"]
     choices = inspect.getclosurevars(check).nonlocals.get("choices", _SHAPES)
 
-    def make(setting, compat):
+    def make(setting, needed):
         of_source, of_recipe = (setting, {}) if kind is Source else ({}, setting)
-        return Recipe([Source(path, **of_source), path], tokenizer=tokenizer, **compat | of_recipe)
+        if "text" in needed:
+            return Recipe(Source(path, **needed, **of_source), tokenizer=tokenizer, **of_recipe)
+        return Recipe([Source(path, **of_source), path], tokenizer=tokenizer, **needed | of_recipe)
 
-    for compat in [{}, *({"compat": name} for name in COMPATS)]:
+    for needed in [{}, {"text": "a"}, *({"compat": name} for name in COMPATS)]:
         found = {}
         for choice in choices:
             with contextlib.suppress(InvalidRequest):
                 value = check(field.name, choice)
                 if isinstance(value, Source) and not could_be_name(value.path):
                     continue  # A recipe file would spell a relative path in another way.
-                if value != field.default and accepts(recipe := make({field.name: value}, compat)):
+                if value != field.default and accepts(recipe := make({field.name: value}, needed)):
                     found[repr(value)] = recipe
         if found:
-            return make({}, compat), list(found.values())
+            return make({}, needed), list(found.values())
     return pytest.fail(f"No sample value suits {field.name}. Add one to _SHAPES in {__file__}.")

@@ -11,7 +11,7 @@ from calibfeed.client import Client
 from calibfeed.contract.formats import BUNDLE, EXPORTS
 from calibfeed.contract.plurals import counted
 from calibfeed.dataset import Dataset
-from calibfeed.inspect.exports import export_format
+from calibfeed.inspect.exports import export_format, export_paths
 
 
 @client_command
@@ -26,7 +26,8 @@ def export(
 
     OUT.calibfeed holds everything, for `calibfeed import`. OUT.jsonl and OUT.parquet hold
     input_ids. A name without an ending becomes a folder for datasets.load_from_disk. OUT.txt is
-    text for llama.cpp's imatrix.
+    text for llama.cpp's imatrix, OUT.safetensors is for exllamav3, and OUT.npy is one array.
+    OUT.bin, or any stem with --format megatron, becomes Megatron's .bin and .idx.
 
     \b
     Examples:
@@ -37,22 +38,31 @@ def export(
     format = export_format(out, format)
     dataset = client.dataset(id)
     dataset.export(out, format=format, overwrite=overwrite)
+    paths = export_paths(out, format)
     if as_json:
-        path = os.path.abspath(os.path.expanduser(out))
+        path = os.path.abspath(os.path.expanduser(paths[0]))
         emit_json({"id": dataset.id, "path": path, "format": format, "num_rows": dataset.num_rows})
         return
-    echo(f"Wrote {counted(dataset.num_rows, 'row')} to {out}.")
-    echo(_next_step(dataset, shlex.quote(out), format), err=True)
+    echo(f"Wrote {counted(dataset.num_rows, 'row')} to {' and '.join(paths)}.")
+    echo(_next_step(dataset, paths[0], format), err=True)
 
 
-def _next_step(dataset: Dataset, out: str, format: str) -> str:
-    recipe = dataset.manifest["recipe"]
+def _next_step(dataset: Dataset, path: str, format: str) -> str:
+    recipe, out = dataset.manifest["recipe"], shlex.quote(path)
     if format == BUNDLE:
         return f"To use it on another server: calibfeed import {out}"
-    if format == "text":
-        return f"To use it: llama-imatrix -m MODEL.gguf -f {out} --parse-special" + (
-            "\nText cannot hold the loss mask." if recipe["loss_mask"] else ""
-        )
+    chunk = f" -c {recipe['seq_len']}"
+    if dataset.report["tokens"] < dataset.num_rows * recipe["seq_len"]:
+        chunk = "\nIts chunks will cut through rows, since not all are full. Use fit='pack'."
+    uses = {
+        "text": f"llama-imatrix -m MODEL.gguf -f {out} --parse-special{chunk}",
+        "safetensors": f"--cal_data {out}, for exllamav3's convert.py",
+        "npy": f"numpy.load({path!r})",
+        "megatron": f"--data-path {shlex.quote(path.removesuffix('.bin'))}, for Megatron",
+    }
+    if format in uses:
+        lost = "\nThis format cannot hold the loss mask." * bool(recipe["loss_mask"])
+        return f"To use it: {uses[format]}{lost}"
     return (
         f"For the same rows: calibfeed prepare {out} --tokenizer TOKENIZER --num-samples all "
         f"--no-shuffle --seq-len {recipe['seq_len']}"

@@ -9,7 +9,7 @@ import click
 
 from calibfeed.cli.shared_options import Command, parsed_by
 from calibfeed.contract.options import option_fields, option_names
-from calibfeed.contract.recipe import SHARE_OPTIONS, Recipe, Source
+from calibfeed.contract.recipe import PARTNERS, SHARE_OPTIONS, Recipe, Source
 
 ALL_ROWS = "all"
 
@@ -42,7 +42,7 @@ def _unescaped(text: str) -> str:
 _PARSERS: dict[str, tuple[Any, str, str]] = {
     "num_samples": (parsed_by(_rows), "N", f" '{ALL_ROWS}' takes every row."),
     "chat_template": (parsed_by(_template), "TEXT", " @FILE reads it from a file."),
-    "text": (_unescaped, "TEXT", " \\n is a line break."),
+    **dict.fromkeys(("text", *PARTNERS, "join"), (_unescaped, "TEXT", " \\n is a line break.")),
     "delimiter": (_unescaped, "CHARACTER", " \\t is a tab."),
     "like": (str, "SOURCE", " For one with options, use a recipe file."),
     "int": (int, "N", ""),

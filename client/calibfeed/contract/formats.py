@@ -14,9 +14,15 @@ class Format:
     read: bool = True
     written: bool = False
     files: tuple[str, ...] = ()  # What an export holds, if it is a folder.
+    beside: tuple[str, ...] = ()  # The endings of its files, if it is several with one stem.
     # Endings that count in a folder only if no file there has a usual one, and not in a Hub id. A
     # new ending goes here, so that no stored recipe gains files or changes its meaning.
     rare_endings: tuple[str, ...] = ()
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """What a server calls each file of an export."""
+        return self.files or self.beside or ("",)
 
 
 DATASETS_FILES = ("data-00000-of-00001.arrow", "state.json", "dataset_info.json")
@@ -31,6 +37,9 @@ TABLE = {
     "text": Format(
         (".txt", ".text", ".raw", ".md"), written=True, rare_endings=(".utf8", ".tokens")
     ),
+    "safetensors": Format((".safetensors",), read=False, written=True),
+    "npy": Format((".npy",), read=False, written=True),
+    "megatron": Format((".bin",), read=False, written=True, beside=(".bin", ".idx")),
 }
 FORMATS = tuple(name for name, format in TABLE.items() if format.read)
 EXPORT_FORMATS = tuple(name for name, format in TABLE.items() if format.written)

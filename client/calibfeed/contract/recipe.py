@@ -33,9 +33,11 @@ R = TypeVar("R", bound="Recipe")
 
 FITS = ("truncate", "full", "window", "pack", "pack_whole")
 UNITS = ("line", "paragraph", "file")
-COMPATS = ("auto-round",)
+COMPATS = ("auto-round", "gptq")
 # These say what a source gives to a mix, so neither a preset nor a flag for all sources sets them.
 SHARE_OPTIONS = ("num_samples", "weight")
+# These name further texts of a record, which the tokenizer takes together with the first.
+PARTNERS = ("text_pair", "target")
 
 _reading = functools.partial(option, in_id="reading")
 _choice = functools.partial(option, in_id="choice")
@@ -105,6 +107,9 @@ class Source:
     text: str | None = option(None, string, "The text column, or a pattern of {column} fields.")
     messages: str | Sequence[str] | None = option(None, one_or_more, "The chat's column or paths.")
     tools: str | None = option(None, string, "The column or path of the tools' definitions.")
+    text_pair: str | None = option(None, string, "A second text, as for a reranker. Like text.")
+    target: str | None = option(None, string, "What an encoder-decoder should write. Like text.")
+    join: str | None = option(None, any_string, "Make all records one text, with this between.")
     prompt_only: bool = option(False, flag, "End chats before the last answer, ready to generate.")
     filters: Sequence[Any] | None = option(None, check_filters, "Keep records that meet all.")
     as_chat: bool = option(False, flag, "Wrap plain text as a user turn.")
@@ -139,10 +144,26 @@ class Source:
         is_chat = self.as_chat or self.prompt_only or self.system_prompt is not None
         if self.text and self.tools and not is_chat:
             raise InvalidRequest("tools= needs a chat, and text= gives none. Add as_chat=True.")
+        self._check_plain_text(is_chat)
         if self.delimiter is not None and len(self.delimiter) != 1:
             raise InvalidRequest(f"delimiter must be one character, not {self.delimiter!r:.80}.")
         if self.column_names == ():
             raise InvalidRequest("column_names must name at least one column.")
+
+    def _check_plain_text(self, is_chat: bool) -> None:
+        """Checks the options that are only for plain text."""
+        given = [name for name in (*PARTNERS, "join") if getattr(self, name) is not None]
+        if given and (is_chat or self.messages or self.tools):
+            raise InvalidRequest(f"{given[0]}= is for plain text, and cannot go with a chat.")
+        if self.has_partners and self.join is not None:
+            raise InvalidRequest(f"A Source takes {given[0]}= or join=, not both.")
+        if self.has_partners and self.text is None:
+            raise InvalidRequest(f"{given[0]}= needs text=, to say what the model reads first.")
+
+    @property
+    def has_partners(self) -> bool:
+        """Whether the tokenizer gets a `text_pair` or a `target` with each text."""
+        return any(getattr(self, name) is not None for name in PARTNERS)
 
     @property
     def label(self) -> str:
@@ -216,6 +237,7 @@ class Recipe:
                 f"min_len={self.min_len} is above seq_len={self.seq_len}, so no row could be kept."
             )
         self._check_mix()
+        self._check_fit()
         counted = any(source.num_samples for source in self.sources)
         if self.like and (self.num_samples is None or self.skip or counted):
             raise InvalidRequest(
@@ -239,11 +261,40 @@ class Recipe:
         own, like = (sources[:-1], sources[-1]) if self.like else (sources, None)
         return replace(self, source=list(own), like=like, **changes)
 
+    def _check_fit(self) -> None:
+        """Refuses what cannot go with the options that make rows in their own way."""
+        by_paper = self.compat == "gptq"
+        if any(source.has_partners for source in self.all_sources):
+            self._require("text_pair= and target= keep each record's texts together", FITS[:2])
+            if len({source.target is None for source in self.sources}) > 1:
+                raise InvalidRequest("Every row of a batch needs labels. Give each source target=.")
+        elif by_paper:
+            self._require("compat='gptq' cuts its own windows", ("truncate", "window"), "gptq")
+            if not self.shuffle or not all(self.num_samples or s.num_samples for s in self.sources):
+                raise InvalidRequest(
+                    "compat='gptq' draws rows at random and without end, so it needs num_samples "
+                    "and shuffle=True."
+                )
+            if self.dedupe or self.exclude or self.max_token_share:
+                raise InvalidRequest(
+                    "compat='gptq' keeps every row that it draws, so dedupe, exclude and "
+                    "max_token_share cannot apply. For held-out rows, use another split."
+                )
+        elif any(source.join is not None for source in self.all_sources):
+            self._require("join= makes one long text", ("window", "pack"))
+
+    def _require(self, reason: str, fits: Sequence[str], compat: str | None = None) -> None:
+        if self.fit not in fits:
+            raise InvalidRequest(f"{reason}, so fit must be {' or '.join(map(repr, fits))}.")
+        for name, allowed in (("compat", compat), ("loss_mask", None), ("like", None)):
+            if getattr(self, name) != allowed:
+                raise InvalidRequest(f"{reason}, so {name}= cannot apply. Leave it out.")
+
     def _check_mix(self) -> None:
         sources = self.sources
         if not sources:
             raise InvalidRequest("A recipe needs at least one source.")
-        if self.compat is None and any(source.concat for source in sources):
+        if self.compat != "auto-round" and any(source.concat for source in sources):
             raise InvalidRequest("concat=True is auto-round's spelling; use fit='pack'.")
         if self.loss_mask and any(source.prompt_only for source in sources):
             raise InvalidRequest("prompt_only leaves out the answer that loss_mask would select.")

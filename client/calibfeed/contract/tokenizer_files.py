@@ -38,7 +38,8 @@ _COMPANIONS = (
 def tokenizer_names(names: Iterable[str], *, with_code: bool) -> list[str]:
     """The tokenizer's among a folder's files and templates. Empty if the folder holds none."""
     shown = [name for name in names if not name.rpartition("/")[2].startswith(".")]
-    if not any(_matches(name, (*_VOCABULARIES, "tokenizer_config.json")) for name in shown):
+    signs = (*_VOCABULARIES, "tokenizer_config.json", "preprocessor_config.json")
+    if not any(_matches(name, signs) for name in shown):
         return []
     wanted = (*_VOCABULARIES, *_COMPANIONS, *(["*.py"] if with_code else []))
     return [name for name in shown if _matches(name, wanted)]

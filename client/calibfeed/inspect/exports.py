@@ -1,5 +1,6 @@
 """Saves the files that a server makes of a table, so the client needs no library for them."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable
@@ -32,23 +33,38 @@ def export_format(path: object, format: str | None) -> str:
     return _BY_ENDING[ending]
 
 
+def export_paths(path: str | os.PathLike[str], format: str) -> list[str]:
+    """What an export writes. Files with one stem are named by that stem, or by either of them."""
+    if not (endings := EXPORTS[format].beside):
+        return [os.fspath(path)]
+    stem, ending = os.path.splitext(path)
+    return [(stem if ending.lower() in endings else os.fspath(path)) + each for each in endings]
+
+
 def export_table(
     feed: Feed, path: str | os.PathLike[str], format: str | None, overwrite: bool
 ) -> None:
     format = export_format(path, format)
-    names = EXPORTS[format].files or None
+    kind, overwrite = EXPORTS[format], flag("overwrite", overwrite)
     request = rows_pb2.ExportRequest(dataset_id=feed.id, digest=feed.digest, format=format)
-    with written_aside(path, overwrite=flag("overwrite", overwrite), names=names) as draft:
-        if names:
-            draft.mkdir()
-        feed.read("Export", request, lambda call: _save(call, draft, names or ("",)))
+    with contextlib.ExitStack() as stack:
+        # An index takes its place last, since readers find an export by it.
+        drafts = [
+            stack.enter_context(written_aside(each, overwrite=overwrite, names=kind.files or None))
+            for each in reversed(export_paths(path, format))
+        ][::-1]
+        if kind.files:
+            drafts[0].mkdir()
+            drafts = [drafts[0] / name for name in kind.files]
+        places = dict(zip(kind.parts, drafts, strict=True))
+        feed.read("Export", request, lambda call: _save(call, places))
 
 
-def _save(responses: Iterable[rows_pb2.ExportResponse], draft: Path, names: Iterable[str]) -> None:
+def _save(responses: Iterable[rows_pb2.ExportResponse], places: dict[str, Path]) -> None:
     for name, run in itertools.groupby(responses, lambda response: response.name):
-        if name not in names:
+        if name not in places:
             raise CalibfeedError(
                 f"The server sent the unknown file {name!r:.80}. Upgrade calibfeed."
             )
-        with (draft / name).open("wb") as file:
+        with places[name].open("wb") as file:
             file.writelines(response.data for response in run)

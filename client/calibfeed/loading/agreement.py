@@ -13,7 +13,7 @@ from calibfeed.loading.ranks import find_rank, process_group
 
 View = dict[str, Any]
 
-_PLAN = ("dp_size", "batch_size", "layout", "tail", "order", "collate", "padding_side")
+_PLAN = ("dp_size", "batch_size", "layout", "tail", "order", "collate", "pad_to", "padding_side")
 _MOST_SHOWN = 8
 
 _calls = itertools.count()

@@ -1,5 +1,6 @@
 """Blocks of unpadded rows become batches. No two live arrays from here share memory."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +11,12 @@ from numpy.typing import NDArray
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.wire.blocks import Block, Tensor
 from calibfeed.contract.wire.packed import PACKED
-from calibfeed.loading.media import MediaCollator
+from calibfeed.loading.media import IGNORED_LABEL, MediaCollator
 from calibfeed.loading.options import LoaderOptions
 from calibfeed.loading.spares import Spares
 from calibfeed.v1 import fetch_pb2
 
 Arrays = dict[str, NDArray[Any]]
-
-IGNORED_LABEL = -100
 
 # The tensor that the server must send for each extra column.
 _MADE_FROM = {
@@ -66,6 +65,7 @@ class Collator:
     def __init__(self, options: LoaderOptions, model: dict[str, Any]) -> None:
         self._batch_size = options.batch_size
         self._collate = options.collate
+        self._pad_to = options.pad_to
         self._left = (options.padding_side or model["padding_side"]) == "left"
         self._pad_token: int = model["pad_token_id"]
         self._media = MediaCollator(options, model, self._left) if "tensors" in model else None
@@ -74,8 +74,14 @@ class Collator:
         if options.collate == "flatten":
             self._columns.add("position_ids")
         self.extra_tensors = sorted({_MADE_FROM[name] for name in self._columns})
-        self._plain = not (self._columns or self._token_types or self._media)
-        self.may_warn = options.batch_size > 1 and options.collate != "flatten"
+        self._plain = not (self._columns or self._token_types or self._media or self._pad_to)
+        self.may_warn = options.batch_size > 1 and options.collate != "flatten" and not self._pad_to
+        if "labels" in self._columns and model.get("encoder_decoder") and not self._media:
+            warnings.warn(
+                "This tokenizer is an encoder-decoder's, and these labels only repeat the inputs. "
+                "Name what the model should write with Source(..., target=).",
+                stacklevel=5,
+            )
 
     def warning(self, share: fetch_pb2.Share) -> str | None:
         """What the caller should know about collating this share, if anything."""
@@ -119,7 +125,7 @@ class Collator:
             rows = slice(first, first + size)
             batch = self._batch(tensors, positions, own, rows, slice(start, end))
             if self._media:
-                batch = self._media.complete(batch, tensors[PACKED], rows, own, spares.empty)
+                batch = self._media.complete(batch, tensors, rows, own, spares.empty)
             yield batch
 
     def _batch(
@@ -156,7 +162,7 @@ class Collator:
     def _frame(self, lengths: list[int]) -> _Frame:
         if self._collate == "flatten":
             return _Frame((1, sum(lengths)))
-        shortest, longest = min(lengths), max(lengths)
+        shortest, longest = min(lengths), self._pad_to or max(lengths)
         if shortest == longest:
             return _Frame((len(lengths), longest))
         if self._collate == "truncate":

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.options import check_options, one_of, option, strings, whole
 from calibfeed.contract.plan import COLLATIONS, Plan
 from calibfeed.loading.placement import check_device, check_dtype
@@ -27,6 +28,7 @@ class LoaderOptions(Plan):
     group_size: int = option(1, whole(1))
     mesh: Any = option(None, lambda name, value: value)  # `find_share` checks it.
     collate: str = option("pad", one_of(*COLLATIONS))
+    pad_to: int | None = option(None, whole(1))
     padding_side: str | None = option(None, one_of("left", "right"))
     extra_columns: tuple[str, ...] = option((), _columns)
     device: Any = option(None, check_device)
@@ -38,6 +40,8 @@ class LoaderOptions(Plan):
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.pad_to and self.collate != "pad":
+            raise InvalidRequest(f"pad_to= pads, so it cannot go with collate={self.collate!r}.")
         dp_rank, dp_size = find_share(self.dp_rank, self.dp_size, self.group_size, self.mesh)
         # A mesh holds process groups, which cannot be copied or pickled.
         settled = {"unsplit": self.dp_size == 1, "dp_rank": dp_rank, "dp_size": dp_size}

@@ -59,6 +59,8 @@ class Transfer:
             summarize=summarize,
             follows_more=feed.live,
         )
+        if options.pad_to and options.pad_to < feed.manifest["recipe"]["seq_len"]:
+            self._request.most_tokens = options.pad_to
 
     def request(self) -> fetch_pb2.FetchRequest:
         """Asks for what follows the last whole block."""

@@ -36,9 +36,12 @@ class HeldOut:
 
     def __init__(self, data: Any, share: tuple[int, int]) -> None:
         self.table = _as_table(data)
-        if self.table.manifest["model"].get("tokens_name", "input_ids") != "input_ids":
+        model = self.table.manifest["model"]
+        if model.get("tokens_name", "input_ids") != "input_ids" or "labels" in model.get(
+            "tensors", ()
+        ):
             raise InvalidRequest(
-                "data holds transcripts for an encoder-decoder model, and only causal language "
+                "data is for an encoder-decoder model or a classifier, and only causal language "
                 "models can be scored. Pass a table of text, chats or chats with images."
             )
         self.source_names = distinct_names([one["name"] for one in self.table.report["sources"]])

@@ -36,7 +36,7 @@ class Position(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., row_offset: _Optional[int] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
-    __slots__ = ("dataset_id", "digest", "plan", "position", "max_batches", "extra_tensors", "job_token", "summarize", "follows_more")
+    __slots__ = ("dataset_id", "digest", "plan", "position", "max_batches", "extra_tensors", "job_token", "summarize", "follows_more", "most_tokens")
     DATASET_ID_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,7 @@ class FetchRequest(_message.Message):
     JOB_TOKEN_FIELD_NUMBER: _ClassVar[int]
     SUMMARIZE_FIELD_NUMBER: _ClassVar[int]
     FOLLOWS_MORE_FIELD_NUMBER: _ClassVar[int]
+    MOST_TOKENS_FIELD_NUMBER: _ClassVar[int]
     dataset_id: str
     digest: str
     plan: Plan
@@ -55,7 +56,8 @@ class FetchRequest(_message.Message):
     job_token: str
     summarize: bool
     follows_more: bool
-    def __init__(self, dataset_id: _Optional[str] = ..., digest: _Optional[str] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., max_batches: _Optional[int] = ..., extra_tensors: _Optional[_Iterable[str]] = ..., job_token: _Optional[str] = ..., summarize: bool = ..., follows_more: bool = ...) -> None: ...
+    most_tokens: int
+    def __init__(self, dataset_id: _Optional[str] = ..., digest: _Optional[str] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., max_batches: _Optional[int] = ..., extra_tensors: _Optional[_Iterable[str]] = ..., job_token: _Optional[str] = ..., summarize: bool = ..., follows_more: bool = ..., most_tokens: _Optional[int] = ...) -> None: ...
 
 class FetchResponse(_message.Message):
     __slots__ = ("rows", "tensors", "continues", "job_token", "summary", "more", "model_json")

@@ -52,7 +52,7 @@ class Recipe(_message.Message):
     def __init__(self, sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., tokenizer: _Optional[_Union[Location, _Mapping]] = ..., num_samples: _Optional[int] = ..., seq_len: _Optional[int] = ..., fit: _Optional[str] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., skip: _Optional[int] = ..., min_len: _Optional[int] = ..., max_token_share: _Optional[float] = ..., dedupe: bool = ..., loss_mask: _Optional[str] = ..., chat_template: _Optional[str] = ..., template_kwargs: _Optional[str] = ..., allow_fewer: bool = ..., on_bad_row: _Optional[str] = ..., trust_remote_code: bool = ..., compat: _Optional[str] = ..., processor_kwargs: _Optional[str] = ..., exclude: _Optional[_Iterable[str]] = ..., like: _Optional[_Union[Source, _Mapping]] = ...) -> None: ...
 
 class Source(_message.Message):
-    __slots__ = ("location", "split", "config", "revision", "text", "messages", "as_chat", "system_prompt", "format", "encoding", "delimiter", "column_names", "unit", "num_samples", "weight", "field", "concat", "message_paths", "tools", "prompt_only", "filters", "data_files")
+    __slots__ = ("location", "split", "config", "revision", "text", "messages", "as_chat", "system_prompt", "format", "encoding", "delimiter", "column_names", "unit", "num_samples", "weight", "field", "concat", "message_paths", "tools", "prompt_only", "filters", "data_files", "text_pair", "target", "join")
     LOCATION_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +75,9 @@ class Source(_message.Message):
     PROMPT_ONLY_FIELD_NUMBER: _ClassVar[int]
     FILTERS_FIELD_NUMBER: _ClassVar[int]
     DATA_FILES_FIELD_NUMBER: _ClassVar[int]
+    TEXT_PAIR_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    JOIN_FIELD_NUMBER: _ClassVar[int]
     location: Location
     split: str
     config: str
@@ -97,7 +100,10 @@ class Source(_message.Message):
     prompt_only: bool
     filters: str
     data_files: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, location: _Optional[_Union[Location, _Mapping]] = ..., split: _Optional[str] = ..., config: _Optional[str] = ..., revision: _Optional[str] = ..., text: _Optional[str] = ..., messages: _Optional[str] = ..., as_chat: bool = ..., system_prompt: _Optional[str] = ..., format: _Optional[str] = ..., encoding: _Optional[str] = ..., delimiter: _Optional[str] = ..., column_names: _Optional[_Iterable[str]] = ..., unit: _Optional[str] = ..., num_samples: _Optional[int] = ..., weight: _Optional[float] = ..., field: _Optional[str] = ..., concat: bool = ..., message_paths: _Optional[_Iterable[str]] = ..., tools: _Optional[str] = ..., prompt_only: bool = ..., filters: _Optional[str] = ..., data_files: _Optional[_Iterable[str]] = ...) -> None: ...
+    text_pair: str
+    target: str
+    join: str
+    def __init__(self, location: _Optional[_Union[Location, _Mapping]] = ..., split: _Optional[str] = ..., config: _Optional[str] = ..., revision: _Optional[str] = ..., text: _Optional[str] = ..., messages: _Optional[str] = ..., as_chat: bool = ..., system_prompt: _Optional[str] = ..., format: _Optional[str] = ..., encoding: _Optional[str] = ..., delimiter: _Optional[str] = ..., column_names: _Optional[_Iterable[str]] = ..., unit: _Optional[str] = ..., num_samples: _Optional[int] = ..., weight: _Optional[float] = ..., field: _Optional[str] = ..., concat: bool = ..., message_paths: _Optional[_Iterable[str]] = ..., tools: _Optional[str] = ..., prompt_only: bool = ..., filters: _Optional[str] = ..., data_files: _Optional[_Iterable[str]] = ..., text_pair: _Optional[str] = ..., target: _Optional[str] = ..., join: _Optional[str] = ...) -> None: ...
 
 class Location(_message.Message):
     __slots__ = ("name", "files")

@@ -42,6 +42,12 @@ class ResolvedTokenizer:
     def content(self) -> list[Any]:
         return [self.label, self.commit] if self.commit else [(n, d) for n, _, d in self.files]
 
+    @property
+    def settings(self) -> str | None:
+        """Stands for its config. That has a target's language, which its fingerprint lacks."""
+        own = (digest for name, _, digest in self.files if name == "tokenizer_config.json")
+        return self.commit or next(own, None)
+
     @functools.cached_property
     def key(self) -> str:
         """Equal keys load as equal tokenizers, so a cache hit need not load one."""
@@ -97,6 +103,8 @@ class ResolvedRecipe:
             for each in self.all_sources
         ]
         like = {"like": sources.pop()} if self.recipe.like else {}
+        if self.recipe.sources[0].target:
+            options["target_settings"] = self.tokenizer.settings
         return {
             "pipeline": PIPELINE_VERSION,
             "sources": sources,

@@ -59,7 +59,15 @@ class Task:
                 source = table_sources.for_build(source, recipe, tokenizer, access)
                 rules = RULES[recipe.compat](source)
                 stream = stack.enter_context(
-                    open_records(source, access, scratch, recipe, rules, media=media)
+                    open_records(
+                        source,
+                        access,
+                        scratch,
+                        recipe,
+                        rules,
+                        media=media,
+                        vocabulary=tokenizer.reference.get_vocab,
+                    )
                 )
                 inputs.append(Input(source.source, stream, rules))
             excluded = list(map(read_hashes, self.excluded))

@@ -27,7 +27,9 @@ def holds_media(context: Context, record: Record) -> bool:
         in_metadata = is_metadata(files.files[record.file])
         found = Attachments(columns, find, processor.markers, in_metadata=in_metadata)
         reader = RecordReader(context.source, context.survey, tuple(FORMS.values()))
-        _, content = reader.for_processor(columns, has_media=bool(found.listed))
+        _, content = reader.for_processor(
+            columns, has_media=bool(found.listed), wordless=processor.wordless
+        )
         return bool(found.place(content.messages) if isinstance(content, Chat) else found.listed)
     return False
 

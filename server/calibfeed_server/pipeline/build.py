@@ -19,8 +19,10 @@ from calibfeed_server.pipeline.plan import chunks, make_plan
 from calibfeed_server.pipeline.row_stream import RowStream
 from calibfeed_server.pipeline.samples import Samples
 from calibfeed_server.pipeline.stages.base import Context, FoldStage, RowRules
+from calibfeed_server.pipeline.stages.joining import joined
 from calibfeed_server.pipeline.stages.packing import Pack
-from calibfeed_server.pipeline.stages.table import STAGES
+from calibfeed_server.pipeline.stages.pairing import has_tensors
+from calibfeed_server.pipeline.stages.table import usual_stages
 from calibfeed_server.pipeline.tokenizer.decoding import TOKENIZER_FILE
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.runtime.settings import Settings
@@ -49,7 +51,7 @@ def build_table(
     executor: Executor | None = None,
 ) -> Built:
     """Writes the table into `folder`. There is an input for each of the recipe's `all_sources`."""
-    masked, packed = recipe.loss_mask is not None, tokenizer.processor is not None
+    masked, packed = recipe.loss_mask is not None, has_tensors(recipe, tokenizer)
     with (
         TableWriter(folder / TABLE_FILE, settings, loss_mask=masked, packed=packed) as writer,
         hashes_writer(folder) as write_hashes,
@@ -99,6 +101,7 @@ def build_rows(
     mapper = Mapper(make_plan(recipe, inputs, tokenizer.vocab_size, settings, excluded), tokenizer)
     seen = set() if seen is None else seen
     contexts = [dataclasses.replace(context, seen=seen) for context in mapper.contexts]
+    inputs = list(map(as_read, inputs, contexts))
     notes = [Notes() for _ in inputs]
     with contextlib.ExitStack() as stack:
         mapped = []
@@ -134,8 +137,14 @@ def build_rows(
     return Built(num_rows, report, fold.model(), "+".join(engines))
 
 
+def as_read(given: Input, context: Context) -> Input:
+    """The input with the records that its stages take, where `join` or a `compat` makes others."""
+    read = given.rules.records if given.source.join is None else joined
+    return given._replace(stream=read(given.stream, context))
+
+
 def _row_stream(mapped: Iterator[Samples], context: Context, rules: RowRules) -> RowStream:
-    kinds = rules.stages(STAGES, context.source)
+    kinds = rules.stages(usual_stages(context.source, context.fit), context.source)
     stages = [kind(context) for kind in kinds if issubclass(kind, FoldStage)]
     [pack] = [kind(context) for kind in kinds if issubclass(kind, Pack)]
     return RowStream(mapped, stages, pack.packer(), rules.judge)

@@ -15,6 +15,7 @@ from calibfeed_server.pipeline.report.findings import Findings
 from calibfeed_server.pipeline.report.tally import Tally, totals
 from calibfeed_server.pipeline.samples import Fitted, Samples
 from calibfeed_server.pipeline.stages.base import Context
+from calibfeed_server.pipeline.stages.pairing import batching_of_partners, has_tensors
 from calibfeed_server.sources.notes import Notes
 from calibfeed_server.sources.records import RecordStream
 from calibfeed_server.store.row_blocks import Lists, RowBlock
@@ -81,7 +82,7 @@ class Fold:
         }
         if rows.mask is not None:
             lists["loss_mask"] = Lists(rows.mask, rows.ids.lengths)
-        if self._tokenizer.processor:
+        if has_tensors(self._recipe, self._tokenizer):
             firsts = rows.pieces.about[np.cumsum(rows.piece_counts) - rows.piece_counts]
             lists[PACKED] = Lists.of([traits.packed for traits in firsts], np.uint8)
         return RowBlock(lists, np.full(len(rows), index, np.int32))
@@ -101,7 +102,11 @@ class Fold:
         return min(tally.rows + unread, tally.count or records)
 
     def model(self) -> dict[str, Any]:
-        return self._tokenizer.model | (self._media_counter.model() if self._media_counter else {})
+        tokenizer, counter = self._tokenizer, self._media_counter
+        tensors = counter.model() if counter else batching_of_partners(self._recipe, tokenizer)
+        return (
+            tokenizer.model | tensors | ({"encoder_decoder": True} if tokenizer.for_seq2seq else {})
+        )
 
     def _tick(self) -> None:
         if (now := time.monotonic()) >= self._next_progress:

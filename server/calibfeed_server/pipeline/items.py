@@ -119,8 +119,18 @@ class Origin:
     preamble: int = 0  # Tokens that the template puts before a chat's first turn.
     markup: int = 0  # Tokens that it puts around the turns.
     kinds: tuple[str, ...] = ()  # Of its attachments.
+    wordless: bool = False  # Whether the model takes no tokens with them.
     hashes: Callable[[], bytes] = bytes  # Gives those by which another table knows it.
     engine: str = "transformers"  # What encoded it.
+
+
+@dataclass(slots=True)
+class Partners:
+    """A record's text, with the further ones that the tokenizer takes in the same call."""
+
+    text: str
+    text_pair: str | None
+    target: str | None
 
 
 @dataclass(slots=True)
@@ -130,6 +140,7 @@ class Document:
     framed: bool = False  # Whether the tokenizer adds its special tokens around the text.
     spans: list[Span] | None = None  # The assistant's characters, if a mask is wanted.
     media: Media | None = None
+    partners: Partners | None = None
 
 
 @dataclass(slots=True)
@@ -143,6 +154,7 @@ class Sample:
     restarts: tuple[int, ...] = ()
     media: Media | None = None  # Until the processor has turned it into
     packed: NDArray[np.uint8] | None = None  # these tensors.
+    partners: Partners | None = None  # These also become tensors.
 
 
 @dataclass(slots=True)

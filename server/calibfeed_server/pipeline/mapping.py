@@ -15,7 +15,8 @@ from calibfeed_server.pipeline.report.examining import EXAMINED, Examiner
 from calibfeed_server.pipeline.samples import Samples
 from calibfeed_server.pipeline.stages.base import ArrayStage, Context, MapStage
 from calibfeed_server.pipeline.stages.fitting import Cut
-from calibfeed_server.pipeline.stages.table import STAGES
+from calibfeed_server.pipeline.stages.pairing import has_tensors
+from calibfeed_server.pipeline.stages.table import STAGES, usual_stages
 from calibfeed_server.pipeline.token_records import token_samples
 from calibfeed_server.pipeline.tokenizer.encoder import TextEncoder
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
@@ -73,7 +74,9 @@ class Mapper:
             self.contexts.append(
                 context(each.source, own, each.fit, each.survey, each.skip, each.count)
             )
-        kinds = [each.rules.stages(STAGES, each.source) for each in plan.sources]
+        kinds = [
+            one.rules.stages(usual_stages(one.source, one.fit), one.source) for one in plan.sources
+        ]
         if recipe.like:  # Its records are tokenized as the others are, but not cut or filtered.
             unmasked = dataclasses.replace(recipe, loss_mask=None)
             self.contexts[-1] = dataclasses.replace(
@@ -111,7 +114,8 @@ class Mapper:
             return fitted(samples)
         items = list(through(of_items, _records(batch, chunk.error)))
         masked = context.recipe.loss_mask is not None
-        samples = Samples.of(items, masked=masked, apart=context.tokenizer.processor is not None)
+        apart = has_tensors(context.recipe, context.tokenizer)
+        samples = Samples.of(items, masked=masked, apart=apart)
         if context.excluded:
             return fitted(samples.with_hashes(items))
         return fitted(samples).with_hashes(items)

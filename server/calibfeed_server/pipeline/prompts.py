@@ -41,6 +41,8 @@ def require_prompts(recipe: Recipe, table: Table) -> None:
         why = f"fit={recipe.fit!r} joins several records in a row. Prepare it with fit='truncate'"
     elif recipe.compat is not None:
         why = f"compat={recipe.compat!r} gives that tool's rows. Prepare it without compat"
+    elif any(source.has_partners or source.join is not None for source in recipe.sources):
+        why = "text_pair=, target= and join= give no chats. Prepare it without them"
     elif table.packed is not None:
         why = "it has images or audio, and only text is sent. Prepare a source without them"
     else:

@@ -15,13 +15,14 @@ from calibfeed_server.pipeline.samples import FACTS, Samples, Traits
 from calibfeed_server.pipeline.stages.base import Context, MapStage
 from calibfeed_server.pipeline.stages.encoding import Encode
 from calibfeed_server.pipeline.stages.expanding import ExpandMedia
+from calibfeed_server.pipeline.stages.pairing import EncodePartners
 from calibfeed_server.pipeline.stages.rendering import Render
 from calibfeed_server.pipeline.stages.selecting import FilterRecords
 from calibfeed_server.sources.batches import Batch
 from calibfeed_server.sources.vocabulary import TOKENS
 from calibfeed_server.store.row_blocks import Lists, Values
 
-_STANDS_FOR = [FilterRecords, Render, Encode, ExpandMedia]
+_STANDS_FOR = [FilterRecords, Render, Encode, EncodePartners, ExpandMedia]
 _COLUMNS = {TOKENS, *MASKS, "labels", "attention_mask", "position_ids", "token_type_ids"}
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict, replace
@@ -18,7 +19,7 @@ from calibfeed_server.rpc.limits import OpenCalls
 from calibfeed_server.rpc.live_delivery import LiveFetch
 from calibfeed_server.runtime import logs, metrics
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.serving import shares
+from calibfeed_server.serving import shares, widths
 from calibfeed_server.serving.claiming import Claiming, make_ask
 from calibfeed_server.serving.gathering import Sizes, check_extra_tensor, gather
 from calibfeed_server.serving.holds import Holds
@@ -55,6 +56,8 @@ class DeliveryRpcs:
         with self._streams:
             sizes = Sizes.for_stream(self._streams.count, dynamic=plan.dynamic)
             if is_live_digest(request.digest):
+                if request.most_tokens:
+                    raise widths.too_wide_while_live(request.most_tokens)
                 table = await self._live.for_reader(request.dataset_id, request.digest)
                 _log_fetch(table.id, plan, position, context)
                 reader = LiveReader(self._settings, self._live, table)
@@ -65,6 +68,10 @@ class DeliveryRpcs:
                 return
             async with self._cache.reading(request.dataset_id, request.digest) as opened:
                 check_plan(plan, opened.manifest, self._settings.embedded, position.row_offset)
+                if most := request.most_tokens:
+                    has_targets = "target" in opened.manifest["recipe"]["sources"][0]
+                    check = functools.partial(widths.check_width, has_targets=has_targets)
+                    await _compute(opened.table.num_rows, lambda: check(opened.table, most))
                 _log_fetch(opened.manifest["id"], plan, position, context)
                 share, opening = await self._choose(request, opened, plan, position)
                 vocab_size = opened.manifest["model"]["vocab_size"]

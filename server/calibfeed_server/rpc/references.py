@@ -74,9 +74,9 @@ def _label(tokenizer: str | Files) -> str:
 def _refuse_media(source: Source, table: Opened) -> None:
     if table.table.packed is not None:
         raise InvalidRequest(
-            f"{source.label} cannot be a source: its rows hold images or audio, which would no "
-            "longer fit their tokens once these are cut or packed. Put the sources of its recipe "
-            "(`calibfeed show --recipe`) into this one."
+            f"{source.label} cannot be a source: its rows hold images or audio, labels or token "
+            "types, which would no longer fit their tokens once these are cut or packed. Put the "
+            "sources of its recipe (`calibfeed show --recipe`) into this one."
         )
 
 

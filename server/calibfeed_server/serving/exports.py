@@ -20,6 +20,6 @@ def export(opened: Opened, format: str) -> Iterator[tuple[str, bytes]]:
             f"This table's rows hold tensors beside their tokens ({', '.join(lost)}), and an "
             "export would lose them. Export it as FILE.calibfeed, or read it with a loader."
         )
-    given = Export(opened.manifest["id"], table, lambda: decoder_of(opened))
-    for name, write in zip(TABLE[format].files or ("",), file_format(format).writers, strict=True):
+    given = Export(opened.manifest, table, lambda: decoder_of(opened))
+    for name, write in zip(TABLE[format].parts, file_format(format).writers, strict=True):
         yield from ((name, data) for data in write(given))

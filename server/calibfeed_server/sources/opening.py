@@ -5,12 +5,13 @@ import functools
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from calibfeed.contract.recipe import Recipe, Source
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.formats.base import Reader, Reading
+from calibfeed_server.sources.formats.export_labels import Vocabulary
 from calibfeed_server.sources.formats.table import open_reader
 from calibfeed_server.sources.kinds.base import Listing, ResolvedSource
 from calibfeed_server.sources.records import Pick, RecordStream, SourceFiles, parsed
@@ -38,8 +39,12 @@ def open_records(
     rules: ReadingRules,
     *,
     media: bool = False,
+    vocabulary: Callable[[], Vocabulary] | None = None,
 ) -> Iterator[RecordStream]:
-    """Opens a source's records. `media` is set if a processor needs their images and audio."""
+    """Opens a source's records. `media` is set if a processor needs their images and audio.
+
+    An export is refused unless its ids are of the `vocabulary`.
+    """
     resolved.data.check_unchanged(access)
     listing = resolved.data.listing(resolved.source, access, scratch)
     shards = list(listing.shards.values())
@@ -48,7 +53,9 @@ def open_records(
     if recipe.shuffle and small:
         shards = [shard if shard.path else _whole_copy(shard, scratch) for shard in shards]
     folder = listing.media if media else None
-    reading = Reading(listing.source, rules.any_keys_are_ids, access.settings, scratch, folder)
+    reading = Reading(
+        listing.source, rules.any_keys_are_ids, access.settings, scratch, folder, vocabulary
+    )
     with contextlib.closing(reading):
         files = {shard.name: DataFile(at, shard, reading) for at, shard in enumerate(shards)}
         segments = [
@@ -74,6 +81,7 @@ def open_records(
             reading.notes,
             functools.cache(lambda: _count(segments)),
             lambda: estimate(segments),
+            functools.partial(orders.at_positions, segments),
         )
     resolved.data.check_unchanged(access)
 

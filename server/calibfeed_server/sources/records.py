@@ -26,6 +26,10 @@ class Cells(dict[str, str]):
     """A row of a CSV file. Its values are all text, even those that spell a number."""
 
 
+class BareMedia(dict[str, str]):
+    """The record of an image or a clip that came as a file, with nothing that describes it."""
+
+
 class Struct(dict[str, Any]):
     """An object from Arrow, whose null keys were taken out. A path to one of them finds null."""
 
@@ -124,6 +128,8 @@ class Run(abc.ABC):
 Pick = tuple[Run, int]
 # Downloads the records with these indexes from one of a source's files.
 Fetch = Callable[[int, Positions], Run]
+# Takes a source's number of records, and gives positions among them in rounds.
+Order = Callable[[int], Iterable[Positions]]
 
 
 def picks_of(run: Run) -> Iterator[Pick]:
@@ -173,6 +179,10 @@ def as_picks(records: Iterable[Record]) -> Iterator[Pick]:
     return ((Parsed([record]), 0) for record in records)
 
 
+def _only_in_order(order: Order) -> Iterator[Pick]:
+    raise CalibfeedError("These records can be read only in their order.")
+
+
 def _not_remote(file: int, indexes: Positions) -> Run:
     raise CalibfeedError("A chunk names remote rows, and its mapper has no access to their source.")
 
@@ -206,6 +216,8 @@ class RecordStream:
     count: Callable[[], int | None] = field(default=lambda: None)
     # About how many there are, by what has been read so far. Asking reads nothing.
     estimate: Callable[[], int | None] = field(default=lambda: None)
+    # The records at the positions that an order gives, each round read only when it is needed.
+    at_positions: Callable[[Order], Iterator[Pick]] = field(default=_only_in_order)
 
     @functools.cached_property
     def records(self) -> Iterator[Record]:

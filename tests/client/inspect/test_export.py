@@ -1,16 +1,19 @@
+import copy
 import json
 import os
 import shlex
 
 import grpc
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from safetensors import safe_open
 
 import calibfeed
 from calibfeed import InvalidRequest, Unavailable
 from calibfeed.inspect import exports
 from calibfeed.v1 import rows_pb2
-from harness.models import GPT2, reference
+from harness.models import GPT2, XLMR, reference
 from harness.server import wait_for
 from harness.tables import turns
 from harness.words import served_rows
@@ -73,6 +76,53 @@ def test_text_tokenizes_as_llama_cpp_would_into_the_rows(prepare, byte_tokenizer
 def test_text_parts_unmarked_rows_and_drops_half_characters(prepare, tmp_path):
     prepare(["one two", "three 鬱"], tokenizer=GPT2, seq_len=3).export("out.txt")
     assert (tmp_path / "out.txt").read_text() == "one two\n\nthree \n"
+
+
+@pytest.mark.parametrize("fit", ["pack", "full", "window"])
+def test_full_rows_keep_their_places_in_the_text(prepare, run, tmp_path, fit):
+    texts = [f"鬱蒼 unbelievable{' ' * n}🙂 {n} " * 9 for n in range(12)]
+    dataset = prepare(texts, tokenizer=GPT2, seq_len=25, fit=fit)
+    assert run(f"export {dataset.id} out.txt").stderr.endswith("--parse-special -c 25\n")
+    rows, tokenizer = served_rows(dataset), reference(GPT2)
+    ids = tokenizer((tmp_path / "out.txt").read_text().removesuffix("\n")).input_ids
+    assert len(ids) == 25 * len(rows)
+    for number, row in enumerate(rows):
+        middle = tokenizer.decode(row[4:-4]).strip("\ufffd")
+        assert middle in tokenizer.decode(ids[25 * number :][:25])
+
+
+def test_arrays_hold_the_rows_and_name_the_table(prepare, run):
+    ragged, full = prepare(CHATS), prepare(LARGE)
+    ragged.export("out.safetensors")
+    with safe_open("out.safetensors", "np") as file:
+        label, ids, lengths = file.metadata(), *map(file.get_tensor, ("input_ids", "lengths"))
+    assert [row[:n].tolist() for row, n in zip(ids, lengths, strict=True)] == served_rows(ragged)
+    assert json.loads(label["calibfeed"])["id"] == ragged.id
+    full.export("out.npy")
+    assert np.load("out.npy").tolist() == [row["input_ids"] for row in LARGE]
+    assert "fit='pack'" in run(f"export {ragged.id} ragged.npy", 2).stderr
+    assert not os.path.exists("ragged.npy")
+
+
+def test_megatrons_two_files_come_together_or_not_at_all(prepare, run, tmp_path):
+    id = prepare([{"input_ids": [5, 6]}, {"input_ids": [7]}]).id
+    (tmp_path / "v1.2.idx").write_text("keep")
+    assert "v1.2.idx exists" in run(f"export {id} v1.2 --format megatron", 2).stderr
+    assert os.listdir(tmp_path) == ["v1.2.idx"]
+    assert "--data-path v1.2," in run(f"export {id} v1.2.bin --overwrite").stderr
+    assert np.fromfile("v1.2.bin", "<u2").tolist() == [5, 6, 7]
+    assert (tmp_path / "v1.2.idx").read_bytes().startswith(b"MMIDIDX")
+
+
+@pytest.mark.parametrize("out", ["out.parquet", "out"])
+def test_an_export_is_refused_with_another_vocabulary(prepare, out):
+    dataset = prepare(["Rain all day."], tokenizer=GPT2)
+    dataset.export(out)
+    with pytest.raises(InvalidRequest, match=f"tokenizer '{GPT2}', and this one has another"):
+        prepare(out, tokenizer=XLMR)
+    same_words = copy.deepcopy(reference(GPT2))
+    same_words.chat_template = "{{ messages }}"
+    assert served_rows(prepare(out, tokenizer=same_words)) == served_rows(dataset)
 
 
 @pytest.mark.parametrize("out", ["out.jsonl", "out"])

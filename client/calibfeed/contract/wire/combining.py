@@ -11,6 +11,9 @@ import numpy as np
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.wire.packed import Array, Empty, Packed
 
+# A table's `tokens_name` if its model takes no tokens. Each row then holds one, which no batch has.
+NO_TOKENS = "placeholder"
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -19,12 +22,17 @@ class Rule:
     "concatenate": a row without the tensor adds nothing.
     "stack":       it adds one entry of padding.
     "tokens":      the tensor has a value for each token, and is padded on the tokens' side.
+    "target":      the tensor holds tokens of its own, and is padded on that side too.
     """
 
     kind: str
     padding: float | None = None  # None if the processor was not seen to pad.
     text: float | None = None  # For "tokens": the value in a row without media.
     always: str | None = None  # For "tokens": its type, if a batch without media has it too.
+
+    @property
+    def of_tokens(self) -> bool:
+        return self.kind in ("tokens", "target")
 
 
 def combine(
@@ -47,7 +55,7 @@ def combine(
         nothing = Packed.plain(np.empty((1, *[0] * (len(present[0].shape) - 1)), dtype))
         rows = [row or nothing for row in rows]
     joined = [row for row in rows if row is not None]
-    return _join(name, joined, rule.padding, left and rule.kind == "tokens", empty)
+    return _join(name, joined, rule.padding, left and rule.of_tokens, empty)
 
 
 def _join(name: str, rows: list[Packed], padding: float | None, left: bool, empty: Empty) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.plurals import counted
 from calibfeed.contract.recipe import Recipe
-from calibfeed.contract.wire.combining import Rule
+from calibfeed.contract.wire.combining import NO_TOKENS, Rule
 from calibfeed.contract.wire.packed import decode_row
 from calibfeed_server.pipeline.items import Sample
 from calibfeed_server.pipeline.media.batching import Batching
@@ -37,6 +37,7 @@ class MediaCounter:
         self._bytes: Counter[int] = Counter()
         self._first_text: str | None = None
         self._first_stray: str | None = None
+        self._wordless: dict[bool, str] = {}  # The first row with tokens, and the first without.
 
     def count(self, source: int, sample: Sample, expected_rows: Callable[[], int]) -> None:
         self._rows[source] += 1
@@ -46,6 +47,7 @@ class MediaCounter:
                 self._first_stray = sample.origin.where
         else:
             self._kinds.update(sample.origin.kinds)
+            self._wordless.setdefault(sample.origin.wordless, sample.origin.where)
             self._names |= dict.fromkeys(decode_row(sample.packed))
             self._bytes[source] += sample.packed.nbytes
             self._forecast(source, expected_rows())
@@ -76,6 +78,12 @@ class MediaCounter:
                 f"{self._first_text} is text alone, and this speech model needs audio in every "
                 "row. Leave out the rows without it."
             )
+        if len(self._wordless) > 1:
+            raise InvalidRequest(
+                f"{self._wordless[False]} has a transcript and {self._wordless[True]} has none, "
+                "so they cannot share a batch. Prepare them as two tables."
+            )
+        name = NO_TOKENS if True in self._wordless else name
         # A tensor without a rule cannot be batched.
         tensors = self._names | {key: dataclasses.asdict(rule) for key, rule in rules.items()}
         side = "left" if left else "right"

@@ -20,6 +20,7 @@ from calibfeed_server.pipeline.records.forms.base import Form, Found, Survey
 from calibfeed_server.pipeline.records.forms.companions import whole_chat
 from calibfeed_server.pipeline.records.named import named_chat
 from calibfeed_server.sources import vocabulary
+from calibfeed_server.sources.records import BareMedia
 
 # The forms that are tried on a record with media before its text is taken for a caption.
 _WITH_A_PROMPT = (logs.read, exchanges.read, exchanges.read_other, exchanges.read_chosen)
@@ -55,8 +56,16 @@ class RecordReader:
                 )
         return form, content
 
-    def for_processor(self, columns: Columns, *, has_media: bool) -> Found:
-        """Text in a record whose columns hold media is its caption."""
+    def for_processor(self, columns: Columns, *, has_media: bool, wordless: bool) -> Found:
+        """Text in a record whose columns hold media is its caption, if the model takes words."""
+        if wordless and not has_media:
+            raise BadRecord(
+                "the record holds no image or audio, and this model takes nothing else; its "
+                f"columns are {columns.listed()}. For a folder, pass a pattern such as DIR/**/*.jpg"
+            )
+        if wordless or isinstance(columns.record, BareMedia):
+            # Such a record has no column of words, so a pattern is the very text.
+            return "media", "" if wordless else self.source.text or ""
         found = self._named(columns) or (self._beside_media(columns) if has_media else None)
         form, content = found or self._unnamed(columns)
         video = columns.filled(vocabulary.VIDEOS)

@@ -99,17 +99,23 @@ class Findings:
 def _of_cuts(tallies: list[Tally], recipe: Recipe) -> Iterator[Finding]:
     cut = sum(tally.tokens_cut for tally in tallies)
     share = cut / (cut + sum(tally.tokens for tally in tallies))
-    if share > CUT and recipe.fit in ("truncate", "full"):
+    if share > CUT and recipe.fit in ("truncate", "full") and recipe.compat != "gptq":
         yield (
             "much_cut",
             f"{share:.0%} of the kept records' tokens were cut away, so rows show only beginnings.",
-            "Raise seq_len, or pass fit='window' or fit='pack'.",
+            "Raise seq_len."
+            if any(tally.source.has_partners for tally in tallies)
+            else "Raise seq_len, or pass fit='window' or fit='pack'.",
         )
 
 
 def _of_short_rows(tallies: list[Tally], recipe: Recipe) -> Iterator[Finding]:
-    """Prompts and rows with media are short by nature, and are not meant to be joined."""
-    judged = [tally for tally in tallies if not (tally.source.prompt_only or tally.has_media)]
+    """Prompts, pairs and rows with media are short by nature, and are not meant to be joined."""
+    judged = [
+        tally
+        for tally in tallies
+        if not (tally.source.prompt_only or tally.source.has_partners or tally.has_media)
+    ]
     lengths = sum((tally.lengths for tally in judged), Counter[int]())
     short = sum(rows for length, rows in lengths.items() if length < recipe.seq_len * SHORT)
     share = short / sum(tally.rows for tally in tallies)

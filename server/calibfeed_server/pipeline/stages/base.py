@@ -14,7 +14,7 @@ from calibfeed_server.pipeline.tokenizer.encoder import TextEncoder
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.pipeline.tokenizer.templates import ChatTemplate
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.sources.records import SourceFiles
+from calibfeed_server.sources.records import RecordStream, SourceFiles
 from calibfeed_server.store.record_hashes import RecordSet
 
 
@@ -86,6 +86,10 @@ class RowRules:
 
     def fit(self, recipe: Recipe, source: Source) -> str:
         return recipe.fit
+
+    def records(self, stream: RecordStream, context: Context) -> RecordStream:
+        """What the plan cuts into chunks, for a source without `join`."""
+        return stream
 
     def stages(self, usual: Sequence[type[Stage]], source: Source) -> Sequence[type[Stage]]:
         return usual

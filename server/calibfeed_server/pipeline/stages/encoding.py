@@ -15,8 +15,10 @@ class Encode(MapStage):
         chunk, encoder = list(items), self.context.encoder
         texts: list[tuple[Document, str]] = []
         for item in chunk:
+            if not isinstance(item, Document) or not isinstance(item.content, str):
+                continue
             # Beside a processor's work on media, fastokens would not repay its loading.
-            if not isinstance(item, Document) or not isinstance(item.content, str) or item.media:
+            if item.media or item.partners:
                 continue
             if not item.spans or self.context.tokenizer.spellings:
                 texts.append((item, item.content))
@@ -45,6 +47,10 @@ class Encode(MapStage):
         return Tokens(ids, offsets.mask(spans))
 
     def apply(self, document: Document) -> Sample | Dropped:
+        if document.partners:  # `EncodePartners` gives it its tokens.
+            return Sample(
+                document.origin, np.empty(0, np.int32), None, 0, partners=document.partners
+            )
         tokens = self._tokens(document)
         if document.media:  # The processor tokenizes it again. These ids only place the mask.
             return Sample(document.origin, tokens.ids, tokens.mask, 0, media=document.media)

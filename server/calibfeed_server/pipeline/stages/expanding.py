@@ -10,6 +10,7 @@ import re
 import numpy as np
 
 from calibfeed.contract.errors import CalibfeedError, InvalidRequest
+from calibfeed.contract.wire.combining import NO_TOKENS
 from calibfeed.contract.wire.packed import Array, encode_row
 from calibfeed_server.pipeline.items import (
     Attachment,
@@ -76,7 +77,10 @@ class ExpandMedia(MapStage):
         most = self._processor.most_samples
         if most and any(len(clip) > most for clip in prompt.clips):
             return Dropped("clip_too_long")
-        _, ids, tensors = split_tokens(self._call(prompt))
+        name, ids, tensors = split_tokens(self._call(prompt))
+        # Without a transcript, a CTC model's processor makes no labels.
+        if name == NO_TOKENS or (sample.origin.form == "media" and not ids.size):
+            ids, sample.origin.wordless = np.array([[self._tokenizer.model["pad_token_id"]]]), True
         if ids.shape[:-1] != (1,) or not ids.size:
             raise BadRecord(f"the processor makes tokens of the shape {ids.shape} of it")
         ids = ids[0].astype(np.int32)

@@ -16,7 +16,7 @@ class Cut(ArrayStage):
 
     def apply(self, samples: Samples) -> Samples:
         recipe, fit, facts = self.context.recipe, self.context.fit, samples.facts
-        spare = facts["length"] - recipe.seq_len
+        spare = facts["size"] - recipe.seq_len
         if fit in ("full", "window"):
             samples = samples.drop(spare < 0, Dropped("too_short"))
         if fit == "pack" or not (long := samples.live & (spare > 0)).any():

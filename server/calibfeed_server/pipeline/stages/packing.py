@@ -177,7 +177,7 @@ class Joiner(Packer):
         own = slice(self._used, self._used + span)
         lengths = np.full(rows, room + len(self._prefix) + len(self._suffix))
         fitted = Fitted(
-            Lists(_framed(pool.ids[own], room, self._prefix, self._suffix), lengths),
+            Lists(framed(pool.ids[own], room, self._prefix, self._suffix), lengths),
             None if pool.mask is None else self._framed_mask(pool.mask[own], room),
             Lists(lengths.astype(np.int32), np.ones(rows, np.int64)),
             pool.take(owners),
@@ -195,10 +195,10 @@ class Joiner(Packer):
 
     def _framed_mask(self, mask: Mask, room: int) -> Mask:
         prefix, suffix = (np.zeros(len(part), np.uint8) for part in (self._prefix, self._suffix))
-        return _framed(mask, room, prefix, suffix)
+        return framed(mask, room, prefix, suffix)
 
 
-def _framed(values: Values, room: int, prefix: Values, suffix: Values) -> Values:
+def framed(values: Values, room: int, prefix: Values, suffix: Values) -> Values:
     """The values with a prefix and a suffix around each `room` of them."""
     if not len(prefix) + len(suffix):
         return values

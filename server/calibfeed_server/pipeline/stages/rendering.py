@@ -21,6 +21,7 @@ from calibfeed_server.pipeline.items import (
     Message,
     NeedsProcessor,
     Origin,
+    Partners,
     Segments,
     Tokens,
     Unclear,
@@ -29,7 +30,7 @@ from calibfeed_server.pipeline.items import (
 from calibfeed_server.pipeline.media import prompts
 from calibfeed_server.pipeline.records.attachments import Attachments
 from calibfeed_server.pipeline.records.chats import OPENING_ROLES, says_nothing
-from calibfeed_server.pipeline.records.columns import Columns, columns_of, is_blank
+from calibfeed_server.pipeline.records.columns import Columns, columns_of, fill, is_blank
 from calibfeed_server.pipeline.records.forms.base import Content, Form
 from calibfeed_server.pipeline.records.forms.table import FORMS
 from calibfeed_server.pipeline.records.hashing import record_hashes
@@ -105,6 +106,8 @@ class Render(MapStage):
         if record.problem is not None:
             raise BadRecord(record.problem)
         columns = columns_of(record.value)
+        if self._source.has_partners:
+            return self._with_partners(record, columns)
         if processor := self._tokenizer.processor:
             form, content, media = self._read_media(record, columns, processor)
         else:
@@ -142,6 +145,21 @@ class Render(MapStage):
         origin.unread += ("tools",) * bool(content.tools)
         return self.text(origin, Exchange(content.messages).joined())
 
+    def _with_partners(self, record: Record, columns: Columns) -> Document | None:
+        """A record is empty if any of its named texts is."""
+        origin = Origin(record.file, record.index, record.where, "text")
+        patterns = (self._source.text, self._source.text_pair, self._source.target)
+        if not columns.record:
+            return None
+        text, pair, target = texts = [each and fill(each, columns) for each in patterns]
+        if not text or "" in texts:
+            return None
+        whole = checked_text("".join(filter(None, texts)), origin)
+        note_leftovers(origin, columns, whole, self._source)
+        file_id = self.context.stream.file_ids[record.file]
+        origin.hashes = record_hashes(file_id, record.index, whole, None)
+        return Document(origin, text, partners=Partners(text, pair, target))
+
     def _with_tools(self, content: Content, columns: Columns, path: str) -> Content:
         """Gives a chat the tools that the source names. Plain text has no place for them."""
         if isinstance(content, str) and self._wants_chat:
@@ -157,7 +175,9 @@ class Render(MapStage):
         find_file = functools.partial(stream.find_media, record.file)
         in_metadata = is_metadata(stream.files[record.file])
         found = Attachments(columns, find_file, processor.markers, in_metadata=in_metadata)
-        form, content = self._reader.for_processor(columns, has_media=bool(found.listed))
+        form, content = self._reader.for_processor(
+            columns, has_media=bool(found.listed), wordless=processor.wordless
+        )
         media = found.place(content.messages) if isinstance(content, Chat) else found.listed
         return form, content, media
 
@@ -170,7 +190,8 @@ class Render(MapStage):
         plain = not (self._template.exists or self._wants_chat or self._masked)
         if not (plain and isinstance(content, (str, Exchange))):
             if isinstance(content, str):
-                content = prompts.caption_chat(origin.kinds, content, asks=self._source.as_chat)
+                asks = self._source.as_chat or (origin.form == "media" and bool(content))
+                content = prompts.caption_chat(origin.kinds, content, asks=asks)
             if self._source.prompt_only:
                 content = _prompt_of(content)
                 said = "".join(message["content"] for message in content.messages)

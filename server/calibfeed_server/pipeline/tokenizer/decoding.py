@@ -42,9 +42,12 @@ class Decoder:
     def text(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
     def token(self, id: int) -> str:
         """One token's text, in which a byte that is only a part of a character is like <0xE4>."""
-        text = self._continued(self._tokenizer.encode("a", add_special_tokens=False).ids, [id])
+        text = self._continued(self.encode("a"), [id])
         if text and "\ufffd" not in text:
             return text
         spelling = str(self._tokenizer.id_to_token(id) or "")

@@ -28,6 +28,7 @@ from calibfeed_server.runtime.settings import Settings
 
 # A space within a token, in any of the ways in which vocabularies write one.
 _TWO_WORDS = re.compile("[!-~][ Ġ▁]")
+_SEQ2SEQ_CLASSES = ("T5", "ByT5", "MBart", "Marian", "Pegasus", "M2M100", "Nllb")
 
 
 class Tokenizer:
@@ -44,6 +45,11 @@ class Tokenizer:
             own = getattr(self.processor.reference, "chat_template", None)
             reference.chat_template = own or reference.chat_template
         self.reference = reference
+        reference.truncation_side = (
+            "right"  # As every row is cut. It is no part of the fingerprint.
+        )
+        # Whether its model is known to be an encoder-decoder. The model's config may also say so.
+        self.for_seq2seq = type(reference).__name__.startswith(_SEQ2SEQ_CLASSES)
         self.sanitizes_chats = bool(getattr(reference, "sanitize_control_tokens", False))
         vocabulary = reference.get_vocab()
         self.vocab_size, ordinary = self._vocabulary(set(vocabulary.values()))

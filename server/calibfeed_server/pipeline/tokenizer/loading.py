@@ -15,9 +15,9 @@ from calibfeed.contract.errors import (
     Unavailable,
 )
 from calibfeed.contract.wire import loaded_tokenizers
-from calibfeed_server.pipeline.tokenizer import guards
+from calibfeed_server.pipeline.tokenizer import guards, wordless
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
-from calibfeed_server.pipeline.tokenizer.processor_loading import load_processor
+from calibfeed_server.pipeline.tokenizer.processor_loading import called_once, load_processor
 from calibfeed_server.pipeline.tokenizer.reference import check_spaces, load_reference, upgrade_hint
 from calibfeed_server.runtime import hidden_torch
 from calibfeed_server.runtime.settings import Settings
@@ -40,9 +40,13 @@ def load_tokenizer(
         )
 
     @functools.cache
-    def read_config(name: str) -> dict[str, Any]:
+    def find(name: str) -> str | None:
         path = cached_file(where, name, _raise_exceptions_for_missing_entries=False, **place)
-        return guards.read_config(path)
+        return path and str(path)
+
+    @functools.cache
+    def read_config(name: str) -> dict[str, Any]:
+        return guards.read_config(find(name))
 
     try:
         offline = os.path.isabs(where) or not _hub_answers(where, revision)
@@ -52,9 +56,14 @@ def load_tokenizer(
             guards.check_borrowed_code(configs, settings)
         options = {**place, "trust_remote_code": trust_remote_code}
         note = loaded_tokenizers.read_note(Path(where)) if os.path.isabs(where) else None
-        reference = load_reference(where, guards.safe_overrides(configs) | options, configs, note)
+        overrides = guards.safe_overrides(configs)
+        if wordless.is_wordless(configs, find):
+            alone = wordless.Wordless(where, options, read_config(wordless.CONFIG_FILE), settings)
+            return Tokenizer(alone.tokenizer, settings, called_once(alone))
+        reference = load_reference(where, overrides | options, configs, note)
         processor = load_processor(where, options, reference, read_config, settings)
         tokenizer = Tokenizer(reference, settings, processor)
+        tokenizer.for_seq2seq |= configs["config.json"].get("is_encoder_decoder") is True
         if tokenizer.reference is not reference:  # A processor's own code has loaded another.
             check_spaces(tokenizer.reference)
         if note:

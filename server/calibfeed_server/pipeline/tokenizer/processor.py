@@ -1,8 +1,9 @@
 """A processor as transformers loads it, and the one way in which a build calls it."""
 
+import contextlib
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from cachetools import LRUCache
 
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.options import suggestion
-from calibfeed.contract.wire.combining import Rule
+from calibfeed.contract.wire.combining import NO_TOKENS, Rule
 from calibfeed.contract.wire.packed import Array
 from calibfeed_server.pipeline.tokenizer.planar_pixels import by_channel
+from calibfeed_server.pipeline.tokenizer.wordless import Wordless
 from calibfeed_server.runtime import hidden_torch
 from calibfeed_server.runtime.libraries import library_version
 
@@ -40,6 +42,7 @@ class Prompt:
 class Processor:
     def __init__(self, reference: Any) -> None:
         self.reference = reference
+        self.wordless = isinstance(reference, Wordless)
         self.parts = {
             kind: part for kind, names in _PARTS.items() if (part := _first(reference, names))
         }
@@ -81,13 +84,39 @@ class Processor:
         bos = self.reference.tokenizer.bos_token
         if bos and prompts[0].text.startswith(bos):
             arguments["add_special_tokens"] = False
-        with by_channel(self.parts.get("image")):
+        prefix = {name: arguments.pop(name) for name in self._prefix_options if name in options}
+        with by_channel(self.parts.get("image")), self._with_prefix(prefix):
             outputs = self.reference(**arguments, return_tensors=self._tensor_type)
         return {name: _array(name, value) for name, value in outputs.items() if value is not None}
 
+    @property
+    def _prefix_options(self) -> tuple[str, ...]:
+        """The options that Whisper's tokenizer takes when it is made, and not with each call."""
+        is_whisper = hasattr(self.reference.tokenizer, "get_decoder_prompt_ids")
+        return ("language", "task", "predict_timestamps") if is_whisper else ()
+
+    @contextlib.contextmanager
+    def _with_prefix(self, options: Mapping[str, Any]) -> Iterator[None]:
+        """Has Whisper's tokenizer start transcripts as these options say, inside the block."""
+        if not options:
+            yield
+            return
+        tokenizer = self.reference.tokenizer
+        before = {name: getattr(tokenizer, name) for name in options}
+        try:
+            try:
+                tokenizer.set_prefix_tokens(**options)
+            except (ValueError, AttributeError) as error:
+                raise InvalidRequest(f"Check processor_kwargs. {error!s:.300}") from None
+            yield
+        finally:
+            for name, value in before.items():  # `set_prefix_tokens` cannot set one to None.
+                setattr(tokenizer, name, value)
+            tokenizer.set_prefix_tokens()
+
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Refuses `processor_kwargs` that we set, or that transformers would silently ignore."""
-        known = self._option_names()
+        known = [*self._option_names(), *self._prefix_options]
         for group, given in [(None, options), *((name, options.get(name)) for name in _GROUPS)]:
             if given is not None and not isinstance(given, dict):
                 raise InvalidRequest(f"processor_kwargs[{group!r}] must be an object of options.")
@@ -122,8 +151,10 @@ class Processor:
 
 def split_tokens(outputs: dict[str, Array]) -> tuple[str, Array, dict[str, Array]]:
     """Splits a processor's outputs into the tokens' name, their ids, and the other tensors."""
-    name = "input_ids" if "input_ids" in outputs else "labels"  # As speech models take them.
-    if name not in outputs:
+    # Speech models take their tokens as labels.
+    if not (
+        name := next((key for key in ("input_ids", "labels", NO_TOKENS) if key in outputs), "")
+    ):
         raise InvalidRequest(f"The processor gives no tokens, only {', '.join(outputs)}.")
     # The loader makes a mask of the tokens from their lengths. A speech model's is of the audio.
     made = (name, "attention_mask") if name == "input_ids" else (name,)

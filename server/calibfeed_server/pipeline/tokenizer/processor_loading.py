@@ -16,7 +16,7 @@ from calibfeed_server.runtime import failures, hidden_torch
 from calibfeed_server.runtime.settings import Settings
 
 _FILES = ("processor_config.json", "preprocessor_config.json")
-_MULTIMODAL_KEY = re.compile("processor_class|vision|image|audio|mel_bins|thinker")
+_MULTIMODAL_KEY = re.compile("processor_class|vision|image|audio|mel_bins|conv_stride|thinker")
 
 
 def load_processor(
@@ -41,7 +41,7 @@ def load_processor(
         guards.check_processor({**own, "audio_tokenizer": read_config(guards.AUDIO_TOKENIZER)})
         if options["trust_remote_code"]:
             guards.check_borrowed_code(own, settings)
-        return _called_once(_load(where, options, tokenizer, [*own.values(), *configs.values()]))
+        return called_once(_load(where, options, tokenizer, [*own.values(), *configs.values()]))
     except CalibfeedError as error:
         return str(error)
     except Exception as error:  # transformers raises every kind for files that it cannot read.
@@ -98,7 +98,7 @@ def _assembled(kind: Any, where: str, options: dict[str, Any], tokenizer: Any) -
     return processor
 
 
-def _called_once(reference: Any) -> Processor:
+def called_once(reference: Any) -> Processor:
     """Tries the processor on made-up media, since some need torch only when they are called."""
     processor = Processor(reference)
     for kind in processor.parts:

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from calibfeed.contract.recipe import Source
+from calibfeed.contract.recipe import PARTNERS, Source
 from calibfeed_server.runtime.settings import Settings
+from calibfeed_server.sources.formats.export_labels import Vocabulary
 from calibfeed_server.sources.formats.writing import Export
 from calibfeed_server.sources.media import MediaFolder
 from calibfeed_server.sources.notes import Notes
@@ -77,9 +78,11 @@ class Reading:
     settings: Settings
     scratch: Path
     media: MediaFolder | None = None  # If a processor takes the records.
+    vocabulary: Callable[[], Vocabulary] | None = None  # An export's ids must be of this one.
 
     def __post_init__(self) -> None:
         self.notes = Notes()
+        self.checked_labels: set[bytes] = set()
         # Picked rows, and text that was decompressed, converted or downloaded.
         self.content = Spool(self.scratch)
         self.index = Spool(self.scratch)  # Where each record lies.
@@ -101,7 +104,9 @@ class Reading:
         paths = [words] if isinstance(words, str) else list(words)
         paths += [self.source.tools] if paths and self.source.tools else []
         paths += [path for path, _, _ in self.source.filters or ()] if paths else []
-        names = [*paths, *re.findall(r"\{([^{}]*)\}", self.source.text or "")]
+        patterns = [getattr(self.source, name) or "" for name in ("text", *PARTNERS)]
+        fields = (name for each in patterns for name in re.findall(r"\{([^{}]*)\}", each))
+        names = [*paths, *patterns, *fields]
         return {fold(name) for name in (*names, *(name.split(".")[0] for name in names))} - {""}
 
 

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from calibfeed_server.sources.formats import export_labels
 from calibfeed_server.sources.formats.arrow_arrays import is_movable, row_sizes, rows_at
 from calibfeed_server.sources.formats.arrow_runs import ArrowRows, RowParser, SpooledRecords
 from calibfeed_server.sources.formats.arrow_values import check_row, depth_of
 from calibfeed_server.sources.formats.base import BadRecord, Reader
 from calibfeed_server.sources.formats.json_values import too_deep
 from calibfeed_server.sources.records import Pick, Positions, Record, Run, as_picks, picks_of
+from calibfeed_server.sources.vocabulary import TOKENS
 
 # Says whether any row from the first number up to the second is needed.
 Wanted = Callable[[int, int], bool]
@@ -62,11 +64,19 @@ class ColumnarReader(Reader):
         settings = self.reading.settings
         if 1 + max((depth_of(field.type) for field in schema), default=0) > settings.max_nesting:
             raise too_deep(self.shard.name, settings)
+        self._check_vocabulary(schema)
         if any(map(_has_typed_arguments, schema)):
             self.reading.note(
                 "Tool calls are stored in typed columns, which have one order of keys and one type "
                 "of number for all rows. To keep calls exactly, store them as JSON text."
             )
+
+    def _check_vocabulary(self, schema: Any) -> None:
+        reading, label = self.reading, (schema.metadata or {}).get(export_labels.KEY.encode())
+        reads_ids = TOKENS in schema.names and not (reading.source.text or reading.source.messages)
+        if label and reads_ids and reading.vocabulary and label not in reading.checked_labels:
+            export_labels.check(label, self.shard.name, reading.vocabulary())
+            reading.checked_labels.add(label)
 
     def check_total_size(self, size: int) -> None:
         what = f"{self.shard.name}, decompressed,"

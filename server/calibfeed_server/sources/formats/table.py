@@ -7,9 +7,11 @@ from typing import cast
 
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.formats import FORMATS, format_of
+from calibfeed.contract.media_files import media_kind
 from calibfeed.contract.options import changed_options
 from calibfeed_server.sources.formats import compression
 from calibfeed_server.sources.formats.base import FileFormat, Reader, Reading
+from calibfeed_server.sources.formats.media_files import MediaReader
 from calibfeed_server.sources.shard import Shard
 
 _NOT_DATA = {
@@ -33,6 +35,8 @@ def file_format(name: str) -> FileFormat:
 def open_reader(number: int, shard: Shard, reading: Reading) -> Reader:
     """Opens a file in its format. Refuses an option that is only for other formats."""
     name = reading.source.format or format_of(shard.name)
+    if not name and media_kind(shard.name):
+        return MediaReader(number, shard, reading)
     if not name or shard.path or not file_format(name).read_from_end:
         name = _by_first_bytes(compression.head(shard, reading.settings), name, shard.name)
     for option in changed_options(reading.source):

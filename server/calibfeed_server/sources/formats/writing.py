@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from calibfeed_server.sources.formats import export_labels
+from calibfeed_server.store.manifest import Manifest
 from calibfeed_server.store.table import Table, list_array
 
 if TYPE_CHECKING:
@@ -21,9 +23,25 @@ _GROUP_ROWS = 2048
 
 @dataclass(frozen=True)
 class Export:
-    id: str
+    manifest: Manifest
     table: Table
     decoder: Callable[[], "Decoder | None"]  # Loads what turns the table's ids back into text.
+
+    @property
+    def id(self) -> str:
+        return str(self.manifest["id"])
+
+    def label(self) -> dict[str, str]:
+        """Metadata that names the table and its tokenizer, for a format that can hold any."""
+        decoder = self.decoder()
+        return export_labels.make(self.manifest, decoder.vocabulary() if decoder else None)
+
+    def tokens(self, dtype: str) -> Iterator[bytes]:
+        """All rows' ids, one after another."""
+        for group in self.groups():
+            yield (
+                np.concatenate([self.table.input_ids[row] for row in group]).astype(dtype).tobytes()
+            )
 
     def columns(self) -> dict[str, Callable[[int], NDArray[Any]]]:
         """A model's inputs, each as a function of the row, so that tools can pass a row on."""
@@ -40,11 +58,16 @@ class Export:
             )
         return columns
 
-    def groups(self) -> Iterator[range]:
-        """The numbers of all rows, in groups that are small enough to write at once."""
+    def numbers(self, values: NDArray[Any], dtype: str) -> Iterator[bytes]:
+        """The bytes of a number for each row."""
+        for start in range(0, len(values), _GROUP_TOKENS):
+            yield values[start : start + _GROUP_TOKENS].astype(dtype).tobytes()
+
+    def groups(self, width: int = 0) -> Iterator[range]:
+        """The numbers of all rows, in groups that are small enough to write, padded to `width`."""
         start = 0
         while start < self.table.num_rows:
-            ends = np.cumsum(self.table.input_ids.lengths[start : start + _GROUP_ROWS])
+            ends = np.cumsum(self.table.input_ids.lengths[start : start + _GROUP_ROWS].clip(width))
             stop = start + max(1, int(ends.searchsorted(_GROUP_TOKENS, "right")))
             yield range(start, stop)
             start = stop
@@ -55,6 +78,7 @@ class Export:
         dtypes = {name: of(0).dtype.type for name, of in columns.items()}
         # Plain lists, since older releases of `datasets` cannot read large ones.
         schema = pa.schema([(name, pa.list_(pa.from_numpy_dtype(t))) for name, t in dtypes.items()])
+        schema = schema.with_metadata(self.label())
         with open_writer(sink, schema) as writer:
             for group in self.groups():
                 arrays = [

@@ -23,6 +23,7 @@ _SAVED_SHARD = re.compile(r"(data-\d+-of-\d+|dataset)\.arrow")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE
 )
+_LEFT_BY_WINDOWS = ("thumbs.db", "desktop.ini")
 _SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -39,14 +40,15 @@ class Selection:
 
 
 def split_media(names: Sequence[str], source: Source) -> tuple[list[str], list[str]]:
-    """The files that may hold records, and the media. Beside media, a metadata file is chosen."""
+    """The files that may hold records, and the media. Beside media, a metadata file is chosen.
+
+    If there is nothing but media, each image or clip is a record.
+    """
     media = [name for name in names if media_kind(name)]
     others = [name for name in names if not media_kind(name)]
-    if not others and not source.format:
-        raise InvalidRequest(
-            f"{source.label} holds only images or audio. Pass a folder that also has a "
-            "metadata.csv or metadata.jsonl, with a file_name and a text for each."
-        )
+    beside = (name for name in others if posixpath.basename(name).lower() not in _LEFT_BY_WINDOWS)
+    if media and not source.format and not any(map(may_be_data, beside)):
+        return media, media
     described = [one for one in others if media and is_metadata(one) and format_of(one, rare=False)]
     return (described or others, media) if others else (media, [])
 
@@ -93,7 +95,7 @@ def named_splits(names: list[str]) -> dict[str, list[str]]:
 
 
 def _data(names: Sequence[str], source: Source, notes: list[str]) -> list[str]:
-    if len(names) == 1:
+    if len(names) == 1 or (names and all(map(media_kind, names))):
         return list(names)
     others = [name for name in names if may_be_data(name)]
     data = [name for name in others if source.format or format_of(name, rare=False)]

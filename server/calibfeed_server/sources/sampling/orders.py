@@ -2,14 +2,14 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
 from calibfeed_server.runtime.permutation import derive, draws, permutation
-from calibfeed_server.sources.records import Pick, Positions
+from calibfeed_server.sources.records import Order, Pick, Positions
 from calibfeed_server.sources.sampling.segments import Segment
 
 # Dataset ids depend on these two, as they decide which rows of a remote source are chosen.
@@ -59,9 +59,7 @@ def lazy_permutation(count: int, key: int, first_round: int) -> Iterator[Positio
         low, size = high, size * 4
 
 
-def at_positions(
-    segments: Sequence[Segment], order: Callable[[int], Iterable[Positions]]
-) -> Iterator[Pick]:
+def at_positions(segments: Sequence[Segment], order: Order) -> Iterator[Pick]:
     """The records at the positions that `order` gives, in rounds, for the number of records.
 
     Each file is asked once a round for all its records, since a columnar one must be decoded anew.

@@ -9,11 +9,12 @@ import pytest
 
 from calibfeed.contract.recipe import COMPATS
 from calibfeed_server.compat.table import RULES
+from calibfeed_server.pipeline.build import as_read
 from calibfeed_server.pipeline.items import Dropped
 from calibfeed_server.pipeline.samples import Samples
 from calibfeed_server.pipeline.stages.base import ArrayStage, FoldStage, MapStage
 from calibfeed_server.pipeline.stages.packing import Pack
-from calibfeed_server.pipeline.stages.table import STAGES
+from calibfeed_server.pipeline.stages.table import usual_stages
 from harness.tables import WORD_TEMPLATE, mapper_of, recipe_and_inputs, turns, word_tokenizer, words
 
 RECIPES = [
@@ -22,7 +23,10 @@ RECIPES = [
     ({}, {"fit": "window"}),
     ({}, {"fit": "pack"}),
     ({}, {"fit": "pack_whole"}),
-    *(({"concat": concat}, {"compat": name}) for name in COMPATS for concat in (False, True)),
+    ({"text": "text", "text_pair": "text", "target": "text"}, {}),
+    ({"join": " "}, {"fit": "window"}),
+    ({"join": " "}, {"compat": "gptq", "num_samples": 4}),
+    *(({"concat": concat}, {"compat": "auto-round"}) for concat in (False, True)),
 ]
 
 
@@ -37,8 +41,8 @@ def stages_and_records(source, options):
     recipe, inputs = recipe_and_inputs([(values(), source)], seq_len=8, **options)
     tokenizer = word_tokenizer(bos=True, template=WORD_TEMPLATE)
     (context,) = mapper_of(recipe, inputs, tokenizer).contexts
-    kinds = inputs[0].rules.stages(STAGES, context.source)
-    return [kind(context) for kind in kinds], list(inputs[0].stream.records)
+    kinds = inputs[0].rules.stages(usual_stages(context.source, context.fit), context.source)
+    return [kind(context) for kind in kinds], list(as_read(inputs[0], context).stream.records)
 
 
 def gathered(items):

@@ -6,7 +6,9 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from calibfeed import Client
 from calibfeed.contract.formats import EXPORT_FORMATS, FORMATS, TABLE
@@ -33,6 +35,9 @@ CASES = {
     "tsv": (ROWS, lambda rows: csv_bytes(rows, delimiter="\t")),
     "datasets": lambda path: importlib.import_module("datasets").load_from_disk(path)["input_ids"],
     "text": (TEXTS, lambda texts: "\n".join(texts).encode()),
+    "safetensors": lambda path: load_file(path)["input_ids"].tolist(),
+    "npy": lambda path: np.load(path).tolist(),
+    "megatron": lambda path: np.fromfile(path, "<u2").reshape(9, -1).tolist(),
 }
 
 
@@ -47,7 +52,7 @@ def test_a_format_has_a_case_and_the_code_that_the_table_promises(name):
     assert name in CASES, f"Add a line for {name} to CASES."
     entry, code = TABLE[name], file_format(name)
     assert bool(code.reader) == entry.read
-    assert len(code.writers) == entry.written * max(len(entry.files), 1)
+    assert len(code.writers) == entry.written * len(entry.parts)
     assert not any(set(entry.endings) & set(TABLE[n].endings) for n in TABLE if n != name)
 
 
@@ -91,7 +96,10 @@ def test_an_export_holds_the_rows(server, tmp_path, name):
         options = {"tokenizer": GPT2, "num_samples": None, "shuffle": False}
         return Client(server.address).prepare(Recipe(source, **options))
 
-    dataset, out = prepare(Source(rows=TEXTS[:9])), tmp_path / f"out{TABLE[name].endings[0]}"
+    dataset, out = (
+        prepare(Source(rows=[text.replace("x", "") for text in TEXTS[:9]])),
+        tmp_path / f"out{TABLE[name].endings[0]}",
+    )
     dataset.export(out)
     again = served_rows(prepare(out)) if name in FORMATS else list(CASES[name](str(out)))
     assert again == served_rows(dataset)

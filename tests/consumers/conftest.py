@@ -1,0 +1,1 @@
+from harness.quantizers import corpus, small_model  # noqa: F401
