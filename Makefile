@@ -7,7 +7,7 @@ PYTHONS ?= 3.10 3.13
 TRANSFORMERS ?= oldest llm-compressor newest
 # More for pytest, the benchmarks or `uv pip compile`, as in `make test ARGS="-k ranks"`.
 ARGS ?=
-SOAK_SECONDS ?= 600
+FAULTS ?= 1000
 
 # The tests start hundreds of processes, and each would compile the same source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -27,7 +27,7 @@ stubs = .envs/proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/calibfeed/v1/*.proto
 
 .DEFAULT_GOAL := help
-.PHONY: environments help test test-slow test-cluster test-release test-ray test-transformers test-pythons test-integration test-consumers test-containers soak bench study lint format proto demo lock
+.PHONY: environments help test test-slow test-cluster test-release test-ray test-transformers test-pythons test-integration test-consumers test-containers soak soak-latency bench study lint format proto demo lock
 
 # All that the test targets install, so that CI can download it while the first tests run.
 environments: $(DEV) $(TOOLS) $(QUANTIZERS:%=.envs/%/.ready) \
@@ -77,8 +77,11 @@ test-pythons: $(PYTHONS:%=.envs/python-%/.ready) ## Run the quick tests on the o
 test-containers: $(DEV) ## Run the Compose profiles on the Docker engine that `docker` finds
 	.venv/bin/pytest tests/containers $(ARGS)
 
-soak: $(DEV) ## Run mixed jobs on a small cache, with random kills, for SOAK_SECONDS
-	.venv/bin/python tests/soak.py --seconds $(SOAK_SECONDS)
+soak: $(DEV) $(TOOLS) ## Run mixed jobs on a small cache, among so many FAULTS of every kind
+	PYTHONPATH=tests .venv/bin/python -m soak --faults $(FAULTS)
+
+soak-latency: $(DEV) ## Measure a caller's first batch while others misbehave
+	PYTHONPATH=tests .venv/bin/python -m soak.latency
 
 # A quick run leaves TransferQueue out. In a full one, no peer may spend its time on compiling.
 FULL = $(if $(filter --quick,$(ARGS)),,$(1))

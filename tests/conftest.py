@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.old_packages import part_clicks_streams
 from harness.server import Server
 
 
@@ -23,6 +24,7 @@ def private_environment(tmp_path_factory):
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
             patch.setenv(name, os.devnull)
+        part_clicks_streams(patch)
         yield
 
 

@@ -92,6 +92,13 @@ def test_a_password_needs_no_escaping_and_a_wrong_one_is_not_waited_for(start_va
         assert not isinstance(refusal.value, BriefOutage)
 
 
+def test_a_valkey_that_is_full_says_so_and_is_waited_for(start_valkey):
+    server, client = start_valkey()
+    client.config_set("maxclients", 1)
+    with pytest.raises(BriefOutage, match="max number of clients"):
+        first_claim(server.url)
+
+
 def test_tls_checks_the_hosts_name(start_valkey, tmp_path):
     files, (port,) = make_certificates(tmp_path), free_ports(1)
     start_valkey(

@@ -5,16 +5,16 @@ import io
 import json
 import re
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
+from harness.old_packages import arrow_table
 from harness.web import Reply, WebServer
 
 
 def parquet_bytes(rows, **options):
     buffer = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(rows), buffer, **options)
+    pq.write_table(arrow_table(rows), buffer, **options)
     return buffer.getvalue()
 
 

@@ -13,6 +13,10 @@ import calibfeed
 from calibfeed.v1 import dataset_pb2, service_pb2_grpc
 from harness.models import SMOL
 
+LOOPING_TEMPLATE = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+# Without these two capabilities, root obeys a file's mode like any other account.
+AS_A_USER = ("setpriv", "--bounding-set=-dac_override,-dac_read_search") if not os.geteuid() else ()
+
 
 def token_file(path, rows=16, length=32, seed=0):
     """Writes pre-tokenized rows, so the right table is known without a tokenizer."""
@@ -92,3 +96,8 @@ def until_stage(call, stage):
         if update.progress.stage == stage:
             return
     raise AssertionError(f"the call ended before {stage!r}")
+
+
+def fill(disk, free):
+    space = os.statvfs(disk)
+    (disk / "filler").write_bytes(bytes(space.f_bavail * space.f_frsize - free))

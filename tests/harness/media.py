@@ -10,7 +10,8 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from harness.models import SMOL
+from harness.models import ON_OLDEST_TRANSFORMERS, SMOL
+from harness.old_packages import pillow_processor
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VIT = "google/vit-base-patch16-224"
@@ -54,27 +55,34 @@ def _saved(kind, folder, *parts, media, **options):
 
 def qwen_vl(folder):
     """It concatenates patches, and has a tensor with a value for each token."""
-    from transformers import Qwen2VLImageProcessorPil, Qwen2VLProcessor
+    from transformers import Qwen2VLProcessor
 
     tokens = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
-    parts = (Qwen2VLImageProcessorPil(), _tokenizer(tokens, padding_side="left"), None)
+    parts = (
+        pillow_processor("Qwen2VLImageProcessor")(),
+        _tokenizer(tokens, padding_side="left"),
+        None,
+    )
     return _saved(Qwen2VLProcessor, folder, *parts, media="".join(tokens[:3]))
 
 
 def gemma(folder):
     """Its placeholder is not its image token, and it marks those in token_type_ids."""
-    from transformers import Gemma3ImageProcessorPil, Gemma3Processor
+    from transformers import Gemma3Processor
 
     tokens = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
-    parts = (Gemma3ImageProcessorPil(size={"height": 64, "width": 64}), _tokenizer(tokens))
+    parts = (
+        pillow_processor("Gemma3ImageProcessor")(size={"height": 64, "width": 64}),
+        _tokenizer(tokens),
+    )
     return _saved(Gemma3Processor, folder, *parts, media="<boi>", image_seq_length=16)
 
 
 def llava_next(folder):
     """It concatenates images and pads their patches."""
-    from transformers import LlavaNextImageProcessorPil, LlavaNextProcessor
+    from transformers import LlavaNextProcessor
 
-    images = LlavaNextImageProcessorPil(
+    images = pillow_processor("LlavaNextImageProcessor")(
         size={"shortest_edge": 56},
         crop_size={"height": 56, "width": 56},
         image_grid_pinpoints=[[56, 112], [112, 56], [112, 112], [168, 56], [56, 168]],
@@ -89,27 +97,35 @@ def llava_next(folder):
 
 def mllama(folder):
     """It pads with more than one value."""
-    from transformers import MllamaImageProcessorPil, MllamaProcessor
+    from transformers import MllamaProcessor
 
-    parts = (MllamaImageProcessorPil(size={"height": 28, "width": 28}), _tokenizer(["<|image|>"]))
+    parts = (
+        pillow_processor("MllamaImageProcessor")(size={"height": 28, "width": 28}),
+        _tokenizer(["<|image|>"]),
+    )
     return _saved(MllamaProcessor, folder, *parts, media="<|image|>")
 
 
 def janus(folder):
     """It pads on the left, whatever its tokenizer says."""
-    from transformers import JanusImageProcessorPil, JanusProcessor
+    from transformers import JanusProcessor
 
     tokens = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
-    parts = (JanusImageProcessorPil(size={"height": 32, "width": 32}), _tokenizer(tokens))
+    parts = (
+        pillow_processor("JanusImageProcessor")(size={"height": 32, "width": 32}),
+        _tokenizer(tokens),
+    )
     return _saved(JanusProcessor, folder, *parts, media="<soft>", num_image_tokens=4)
 
 
 def kosmos(folder):
     """It needs torch, and has no chat template."""
-    from transformers import Kosmos2_5ImageProcessorPil, Kosmos2_5Processor
+    from transformers import Kosmos2_5Processor
 
     tokenizer = _tokenizer({"boi_token": "<image>", "eoi_token": "</image>", "image_token": "<s>"})
-    made = Kosmos2_5Processor(Kosmos2_5ImageProcessorPil(), tokenizer, num_image_tokens=4)
+    made = Kosmos2_5Processor(
+        pillow_processor("Kosmos2_5ImageProcessor")(), tokenizer, num_image_tokens=4
+    )
     made.tokenizer.chat_template = None
     made.save_pretrained(folder)
     return made
@@ -171,12 +187,12 @@ def shown(image):
 
 def own_batch(reference, chats, **options):
     """What the processor itself makes of these chats together."""
+    options = {"text_kwargs": {"padding": True}, **options}
+    given = {"processor_kwargs": options}
+    if ON_OLDEST_TRANSFORMERS:
+        given = options.pop("text_kwargs") | options
     return reference.apply_chat_template(
-        chats,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="np",
-        processor_kwargs={"text_kwargs": {"padding": True}, **options},
+        chats, tokenize=True, return_dict=True, return_tensors="np", **given
     )
 
 

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import torch
 
+from harness.old_packages import let_transformers_ask_for_autocast
 from harness.words import VOCABULARY
 
 DOMAINS = {"low": range(2, 10), "high": range(1000, 1008)}
@@ -15,6 +16,7 @@ def tiny_model(seed=0, **changes):
     """A random Llama of one layer, with weights large enough for its logits to vary."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    let_transformers_ask_for_autocast()
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32}
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.2}
     with torch.random.fork_rng():

@@ -19,6 +19,7 @@ from calibfeed_server.sources.resolving import resolve
 from calibfeed_server.store.local.memo import Memo
 from calibfeed_server.store.local.uploads import Uploads
 from calibfeed_server.store.scratch import Scratch
+from harness.old_packages import arrow_table
 
 RECIPE_OPTIONS = ("shuffle", "seed", "compat")
 
@@ -36,7 +37,7 @@ def csv_bytes(rows, **options):
 
 
 def arrow_bytes(rows, new=pa.ipc.new_stream, **options):
-    data, buffer = pa.Table.from_pylist(rows), io.BytesIO()
+    data, buffer = arrow_table(rows), io.BytesIO()
     with new(buffer, data.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
         writer.write_table(data, max_chunksize=70)
     return buffer.getvalue()

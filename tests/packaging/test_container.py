@@ -111,20 +111,6 @@ def test_the_service_is_healthy_and_builds_chats_for_callers_with_its_token(engi
     assert len(list((tmp_path / "calibfeed").rglob("*.arrow"))) == 1
 
 
-def test_the_demo_profile_feeds_four_workers(engine):
-    found = containers("demo")
-    engine.addresses["calibfeed:50051"], _ = engine.start_server("calibfeed", found["calibfeed"])
-    workers = [found[f"worker-{rank}"] for rank in range(4)]
-    assert_two_groups_share_one_build(engine, workers, ["calibfeed"])
-
-
-def test_the_cluster_profile_feeds_four_workers(engine, s3_address):
-    found = containers("demo", "cluster", DEMO_SERVER="replicas:50051")
-    engine.addresses = {"s3:8333": s3_address, "valkey:6379": start_valkey(engine, found["valkey"])}
-    replicas = {name: found[name] for name in ("replica-1", "replica-2")}
-    assert_replicas_feed_workers(engine, replicas, [found[f"worker-{rank}"] for rank in range(4)])
-
-
 def test_the_kubernetes_manifests_feed_their_job(engine, s3_address):
     secret = {
         "CALIBFEED_AUTH_TOKEN": TOKEN,

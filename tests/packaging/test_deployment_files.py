@@ -1,3 +1,4 @@
+import re
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -77,8 +78,9 @@ def test_the_ray_cluster_starts_with_options_that_ray_has():
 def test_the_ray_cluster_has_the_tested_versions_and_the_manuals_address():
     dockerfile = (ROOT / "deploy" / "ray.Dockerfile").read_text()
     assert f"BASE_IMAGE=calibfeed:{version('calibfeed')}\n" in dockerfile
-    assert f']=={version("ray")}"' in dockerfile
-    assert manifests()["RayCluster", "calibfeed-ray"]["spec"]["rayVersion"] == version("ray")
+    *_, ray = re.findall(r"^ray==(\S+)", (ROOT / "requirements/dev.txt").read_text(), re.MULTILINE)
+    assert f']=={ray}"' in dockerfile
+    assert manifests()["RayCluster", "calibfeed-ray"]["spec"]["rayVersion"] == ray
     head, *others = (group["template"]["spec"]["containers"][0] for group in ray_groups())
     assert {each["image"] for each in (head, *others)} == {f"calibfeed-ray:{version('calibfeed')}"}
     [port] = [port["containerPort"] for port in head["ports"] if port["name"] == "client"]

@@ -41,6 +41,7 @@ def imported_packages(folder):
     return names - sys.stdlib_module_names - {"calibfeed", "calibfeed_server"}
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it cannot tell which package has a module")
 @pytest.mark.parametrize(
     ("folder", "extras"), [("client", "torch,openai"), ("server", "cluster,media,ray")]
 )
@@ -56,7 +57,10 @@ def test_every_package_that_we_import_is_declared(folder, extras):
     assert undeclared <= {"mistral_common"}
 
 
-@pytest.mark.parametrize(("lock", "extras"), [("dev", "all,ray"), ("server", "cluster,media")])
+@pytest.mark.parametrize(
+    ("lock", "extras"),
+    [("dev", "all,ray"), ("python-3.10", "all,ray"), ("server", "cluster,media")],
+)
 def test_the_locks_meet_what_we_declare(lock, extras):
     path = LOCKS / f"{lock}.txt"
     locked = {pin.name: next(iter(pin.specifier)).version for pin in pins(path) if applies(pin)}

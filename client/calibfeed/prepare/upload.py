@@ -11,7 +11,7 @@ import grpc
 from calibfeed.contract.digests import HEAD_BYTES
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.recipe import File
-from calibfeed.contract.wire.status import verdict
+from calibfeed.contract.wire.status import RECEIVED_HEADER, verdict
 from calibfeed.prepare.progress import Progress
 from calibfeed.prepare.staging import unreadable
 from calibfeed.transport.cancellation import cancelling
@@ -79,11 +79,13 @@ class Chunks(Iterable[UploadRequest]):
     def _pieces(self) -> Iterator[UploadRequest]:
         with self._path.open("rb") as stream:
             head = stream.read(HEAD_BYTES)
-            yield UploadRequest(digest=self._known, size=self.size, data=head)
-            if self.size > CHUNK_BYTES:
-                # The server sends its headers once it wants the rest, from one rank of many.
-                self._call.result().initial_metadata()
-            count = len(head)
+            waits, count = self.size > CHUNK_BYTES, len(head)
+            yield UploadRequest(digest=self._known, size=self.size, data=head, resumes=waits)
+            # The server sends its headers once it wants the rest, from one rank of many.
+            headers = dict(self._call.result().initial_metadata() or ()) if waits else {}
+            if received := int(headers.get(RECEIVED_HEADER, 0)):
+                self._sent(stream.seek(received))
+                count = 0
             while data := stream.read(CHUNK_BYTES - count):
                 yield UploadRequest(data=data)
                 self._sent(count + len(data))

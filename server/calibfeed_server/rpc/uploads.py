@@ -2,6 +2,7 @@
 
 An upload whose first message has no digest is an offer: its sender is still hashing the file. It is
 taken only if no file of that size and start has come before, so known bytes are not sent again.
+An upload that is cut off leaves its bytes for the next sender of such a file to go on from.
 """
 
 import asyncio
@@ -14,13 +15,14 @@ from calibfeed.contract.digests import HEAD_BYTES
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.plurals import counted
 from calibfeed.contract.recipe import check_digest
+from calibfeed.contract.wire.status import RECEIVED_HEADER
 from calibfeed.v1 import dataset_pb2 as pb
 from calibfeed_server.rpc.incoming import next_piece
 from calibfeed_server.rpc.upload_turns import Turn, Turns
 from calibfeed_server.runtime import logs, metrics
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.local.cache import Cache
-from calibfeed_server.store.local.uploads import check_size
+from calibfeed_server.store.local.uploads import Incoming, check_size
 from calibfeed_server.store.scratch import closed_in_thread
 
 # A smaller file is not offered, so no note is kept of it.
@@ -47,8 +49,7 @@ class UploadRpcs:
         async with self._turns.take([key for key in (likeness, first.digest) if key]) as turn:
             if await self._cache.in_thread(self._is_wanted, first.digest, likeness):
                 await self._cache.free_disk(first.size)
-                await context.send_initial_metadata(())
-                if digest := await self._receive(first, pieces, turn):
+                if digest := await self._receive(first, pieces, turn, context):
                     logs.event("uploaded", digest=digest, bytes=first.size, caller=context.peer())
                     await self._cache.count_upload(first.size)
         return pb.UploadResponse()
@@ -61,32 +62,70 @@ class UploadRpcs:
         return not self._cache.uploads.has(digest) if digest else new
 
     async def _receive(
-        self, first: pb.UploadRequest, rest: AsyncIterator[pb.UploadRequest], turn: Turn
+        self,
+        first: pb.UploadRequest,
+        rest: AsyncIterator[pb.UploadRequest],
+        turn: Turn,
+        context: Any,
     ) -> str | None:
         """Stores the file if its bytes have the digest that its sender gives, and returns that.
 
-        Returns None if a faster caller has brought the file meanwhile.
+        Returns None if a faster caller has brought it, or if it is to be sent again from its start.
         """
-        digest = first.digest
-        async with closed_in_thread(self._cache.uploads.receive()) as incoming:
-            piece: pb.UploadRequest | None = first
-            while piece is not None:
-                data, digest = piece.data, digest or piece.digest
-                if turn.overtaken and digest and self._cache.uploads.path(digest).exists():
-                    return None
-                turn.received(incoming.size + len(data))
-                if incoming.size + len(data) > first.size:
-                    stated = counted(first.size, "byte")
-                    raise InvalidRequest(f"The upload is longer than its {stated}.")
-                metrics.RECEIVED_BYTES.inc(len(data))
-                # The next piece arrives while this one is hashed and written.
-                _, _, piece = await asyncio.gather(
-                    asyncio.to_thread(incoming.count, data),
-                    asyncio.to_thread(incoming.store, data),
-                    next_piece(rest),
+        uploads, likeness = self._cache.uploads, _likeness(first)
+        start = uploads.path_of_start(likeness)
+        async with closed_in_thread(uploads.receive()) as incoming:
+            if likeness and first.resumes:
+                await asyncio.to_thread(incoming.go_on_from, start)
+            resumed, digest = incoming.size, None
+            try:
+                await context.send_initial_metadata([(RECEIVED_HEADER, str(resumed))])
+                digest = await self._copy(first, rest, turn, incoming)
+            finally:
+                whole = incoming.size == first.size and digest is not None
+                if likeness and not (whole or turn.overtaken) and incoming.size > HEAD_BYTES:
+                    incoming.set_aside(start)
+                    await self._cache.count_upload(incoming.size)
+            if digest is None:
+                return None
+            if incoming.size < first.size and likeness:
+                raise InvalidRequest(
+                    f"The upload ended after {incoming.size:,} of its {first.size:,} bytes. If the "
+                    "file was being written, try again once it is complete."
                 )
-            turn.received_all()
+            if resumed and incoming.digest != check_digest(digest):
+                return None
+            start.unlink(missing_ok=True)
             return await self._cache.in_thread(incoming.commit, check_digest(digest))
+
+    async def _copy(
+        self,
+        first: pb.UploadRequest,
+        rest: AsyncIterator[pb.UploadRequest],
+        turn: Turn,
+        incoming: Incoming,
+    ) -> str | None:
+        """Writes what is sent. Returns the digest that was given, or None if the file is here."""
+        digest = first.digest
+        piece: pb.UploadRequest | None = pb.UploadRequest() if incoming.size else first
+        while piece is not None:
+            data, digest = piece.data, digest or piece.digest
+            if turn.overtaken and digest and self._cache.uploads.path(digest).exists():
+                return None
+            turn.received(incoming.size + len(data))
+            if incoming.size + len(data) > first.size:
+                raise InvalidRequest(
+                    f"The upload is longer than its {counted(first.size, 'byte')}."
+                )
+            metrics.RECEIVED_BYTES.inc(len(data))
+            # The next piece arrives while this one is hashed and written.
+            _, _, piece = await asyncio.gather(
+                asyncio.to_thread(incoming.count, data),
+                asyncio.to_thread(incoming.store, data),
+                next_piece(rest),
+            )
+        turn.received_all()
+        return digest
 
 
 def _likeness(first: pb.UploadRequest) -> str:

@@ -187,6 +187,7 @@ def test_a_large_vocabulary_is_scored_in_slices_of_bounded_size():
         assert scores[0, at] == pytest.approx(float(torch.distributions.kl_divergence(p, q)), 1e-4)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="Gemma 3 needs torch 2.6")
 def test_images_reach_both_models_and_their_placeholders_are_not_scored(client, recipe, tmp_path):
     from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 

@@ -16,7 +16,7 @@ import calibfeed
 from calibfeed.contract.digests import file_digest
 from calibfeed_server.builds import worker
 from calibfeed_server.runtime.settings import Settings
-from harness.jobs import all_of, python_hook, rows_of, stored_files, token_file
+from harness.jobs import all_of, fill, python_hook, rows_of, stored_files, token_file
 from harness.stored import flip_byte
 
 pytestmark = pytest.mark.slow
@@ -109,11 +109,6 @@ def small_disk(tmp_path):
         pytest.skip("mounting a small tmpfs needs root")
     yield folder
     subprocess.run(["umount", "--lazy", folder], check=True)
-
-
-def fill(disk, free):
-    space = os.statvfs(disk)
-    (disk / "filler").write_bytes(bytes(space.f_bavail * space.f_frsize - free))
 
 
 def test_a_full_disk_is_given_room_by_a_build_and_by_gc(small_disk, start_server, tmp_path):

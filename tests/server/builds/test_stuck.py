@@ -1,6 +1,5 @@
 """A template that loops, a process that is frozen, and a folder that the server may not use."""
 
-import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,8 @@ import pytest
 
 import calibfeed
 from harness.jobs import (
+    AS_A_USER,
+    LOOPING_TEMPLATE,
     all_of,
     chat_recipe,
     frozen_worker,
@@ -23,18 +24,16 @@ from harness.models import SMOL, reference
 
 pytestmark = pytest.mark.slow
 
-LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
-# Without these two capabilities, root obeys a file's mode like any other account.
-AS_A_USER = ("setpriv", "--bounding-set=-dac_override,-dac_read_search") if not os.geteuid() else ()
-
 
 def test_a_template_that_loops_is_named_and_its_worker_goes_on(start_server):
     server = start_server(max_render_seconds=1)
     client = calibfeed.Client(server.address)
     client.prepare(chat_recipe(None))
     workers = server.workers()
-    only_for_the_record = "{% if messages[0].content == 'ping' %}" + LOOP + "{% endif %}x"
-    for template in (LOOP + "x", only_for_the_record):
+    only_for_the_record = (
+        "{% if messages[0].content == 'ping' %}" + LOOPING_TEMPLATE + "{% endif %}x"
+    )
+    for template in (LOOPING_TEMPLATE + "x", only_for_the_record):
         with pytest.raises(calibfeed.LimitExceeded, match=r"chat_template=.*--max-render-seconds"):
             client.prepare(chat_recipe(template))
     dataset = client.prepare(chat_recipe("{{ messages[0].content }}"))

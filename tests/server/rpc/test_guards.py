@@ -90,11 +90,9 @@ def scramble(message, rng):
         FieldDescriptor.TYPE_DOUBLE: FLOATS,
         FieldDescriptor.TYPE_BOOL: [False, True],
     }[field.type]
-    message.MergeFrom(
-        type(message)(
-            **{field.name: rng.sample(values, 2) if field.is_repeated else rng.choice(values)}
-        )
-    )
+    repeated = hasattr(getattr(message, field.name), "extend")
+    value = rng.sample(values, 2) if repeated else rng.choice(values)
+    message.MergeFrom(type(message)(**{field.name: value}))
 
 
 def outcome(call):

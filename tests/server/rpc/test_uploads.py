@@ -134,3 +134,31 @@ def test_of_ranks_that_send_one_file_together_only_one_reads_it(server, tmp_path
     with ThreadPoolExecutor(6) as pool:
         *others, sender = sorted(pool.map(send, range(6)))
     assert sender == 24 and max(others) <= 1
+
+
+@pytest.mark.parametrize("of_another_file", [False, True])
+def test_an_upload_that_was_cut_off_is_resumed(server, tmp_path, of_another_file):
+    rows = token_file(path := tmp_path / "rows.jsonl", 400, 2000, f"cut {of_another_file}")
+    data, leave, half = path.read_bytes(), threading.Event(), 3 * CHUNK_BYTES
+    # Another file may have the same size and the same first bytes.
+    sent = data[: half - 1] + b"?" if of_another_file else data[:half]
+
+    def first_half():
+        yield UploadRequest(digest=sha(data), size=len(data), data=sent)
+        leave.wait(120)
+
+    before, progress = set(os.listdir(server.cache_dir / "uploads")), mock.Mock()
+    with raw_stub(server) as stub:
+        call = stub.Upload.future(first_half())
+        wait_for(
+            lambda: [p for p in server.cache_dir.glob("tmp/*/upload") if p.stat().st_size == half]
+        )
+        call.cancel()
+        leave.set()
+        wait_for(lambda: set(os.listdir(server.cache_dir / "uploads")) - before)
+        upload(stub, (), [(File(path.name, sha(data), len(data)), path)], progress)
+    skipped, *rest = (call.args[0] for call in progress.sent.call_args_list)
+    assert (skipped, sum(rest)) == (half, len(data) - half)
+    new = set(os.listdir(server.cache_dir / "uploads")) - before
+    assert new == (set() if of_another_file else {sha(data)})
+    assert rows_of(calibfeed.Client(server.address).prepare(all_of(path))) == rows

@@ -11,6 +11,8 @@ from calibfeed.contract import errors
 ERROR_TRAILER = "calibfeed-error"
 # Goes with an `Unavailable` verdict whose cause may soon pass, such as a restart of Valkey.
 BRIEF_TRAILER = "calibfeed-brief"
+# In an upload's headers: how many of the file's first bytes the server has already.
+RECEIVED_HEADER = "calibfeed-received"
 
 _CODES: dict[type[errors.CalibfeedError], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,

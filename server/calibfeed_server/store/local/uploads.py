@@ -16,6 +16,7 @@ from calibfeed_server.store.digests import file_digest
 from calibfeed_server.store.scratch import Scratch
 
 _HOLDS_FILE = "held-uploads"
+_PIECE_BYTES = 1024**2
 # Between an upload and its Prepare no build holds the file yet, and other files may follow it.
 _AWAITED_SECONDS = 600.0
 
@@ -51,7 +52,7 @@ class Uploads:
     @contextlib.contextmanager
     def receive(self) -> Iterator["Incoming"]:
         """A file that is kept only if the block commits it."""
-        with self._scratch.folder() as folder, (folder / "upload").open("wb") as file:
+        with self._scratch.folder() as folder, (folder / "upload").open("w+b") as file:
             yield Incoming(self, file)
 
     def adopt(self, path: Path, digest: str) -> None:
@@ -60,6 +61,14 @@ class Uploads:
         path.replace(self.path(digest))
         with contextlib.suppress(FileNotFoundError):
             self._verified[digest] = self._signature(digest)
+
+    def path_of_start(self, likeness: str) -> Path:
+        """Where the start of a file waits after its upload was cut off.
+
+        It is counted, evicted and expired like an upload. No build can read it, since its name
+        is not its digest.
+        """
+        return self.path(hashlib.sha256(f"the start of {likeness}".encode()).hexdigest())
 
     def hold(self, digests: Collection[str], folder: Path) -> None:
         """Keep every process from removing these files while the scratch `folder` exists."""
@@ -117,6 +126,10 @@ class Incoming:
         self._file = file
         self._hash = hashlib.sha256()
 
+    @property
+    def digest(self) -> str:
+        return self._hash.hexdigest()
+
     def write(self, data: bytes) -> None:
         self.count(data)
         self.store(data)
@@ -130,10 +143,26 @@ class Incoming:
     def store(self, data: bytes) -> None:
         self._file.write(data)
 
+    def set_aside(self, path: Path) -> None:
+        """Keeps the bytes so far under this path, for `go_on_from`."""
+        with contextlib.suppress(OSError):  # They only save work.
+            self._file.close()
+            Path(self._file.name).replace(path)
+
+    def go_on_from(self, path: Path) -> None:
+        """Takes over the bytes that were set aside there, if there are any."""
+        try:
+            path.replace(self._file.name)
+        except FileNotFoundError:
+            return
+        with open(self._file.name, "r+b") as start:
+            os.dup2(start.fileno(), self._file.fileno(), inheritable=False)
+        while data := self._file.read(_PIECE_BYTES):
+            self.count(data)
+
     def finish(self, expected: str | None) -> tuple[Path, str]:
         """The complete file, still in its scratch folder, and its digest."""
-        digest = self._hash.hexdigest()
-        if expected not in (None, digest):
+        if expected not in (None, digest := self.digest):
             raise InvalidRequest(
                 f"The bytes received have the digest {digest}, not {expected}. If the file was "
                 "being written, try again once it is complete."

@@ -1,10 +1,11 @@
 """The connection to Valkey that the ledger and the build leases share."""
 
+import asyncio
 import contextlib
 import logging
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from calibfeed.contract.errors import InvalidRequest, Unavailable
 from calibfeed_server.runtime.failures import BriefOutage, require
@@ -15,12 +16,17 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 3.0
+_REFUSAL_SECONDS = 0.3
 _CONNECTIONS = 64
 
 _CLUSTER_ERROR = re.compile("CROSSSLOT|CLUSTERDOWN|^MOVED|in cluster mode")
 _NO_CLUSTER = (
     "--ledger names a Valkey Cluster, which cannot hold the ledger: a claim changes two keys at "
     "once, and a cluster keeps them on different nodes. Use one primary, with cluster mode off."
+)
+_PROTECTED = (
+    "Valkey is in protected mode, in which it refuses other hosts. Give it a password "
+    "(--requirepass), and pass that as --ledger-password."
 )
 
 
@@ -41,6 +47,7 @@ def connect(url: str, password: str | None = None) -> "Valkey":
             socket_timeout=_TIMEOUT_SECONDS,
             socket_connect_timeout=_TIMEOUT_SECONDS,
             decode_responses=True,
+            valkey_connect_func=_greet,
             # A pooled connection may be broken by a restart, or lead to a primary that has become
             # a read-only replica. So a failed command is repeated once, on a new connection.
             retry=Retry(NoBackoff(), 1, (ConnectionError, ResponseError)),
@@ -54,6 +61,34 @@ def connect(url: str, password: str | None = None) -> "Valkey":
         options = pool.connection_kwargs
         options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none")
     return Valkey.from_pool(pool)
+
+
+async def _greet(connection: Any) -> None:
+    """Sets up a new connection, and finds out why if Valkey hangs up on it."""
+    from valkey.exceptions import AuthenticationError, ConnectionError, ResponseError
+
+    try:
+        await connection.on_connect()
+    except (ConnectionError, ResponseError):
+        if (reason := await _unasked_refusal(connection)).startswith("DENIED"):
+            raise AuthenticationError(_PROTECTED) from None
+        if reason:
+            raise ConnectionError(f"Valkey says: {reason:.200}.") from None
+        raise
+
+
+async def _unasked_refusal(connection: Any) -> str:
+    """What Valkey says to a caller that it turns away. One who writes first may never see it."""
+    if not hasattr(connection, "host"):
+        return ""
+    tls = connection.ssl_context.get() if hasattr(connection, "ssl_context") else None
+    with contextlib.suppress(OSError, asyncio.TimeoutError):
+        opening = asyncio.open_connection(connection.host, connection.port, ssl=tls)
+        reader, writer = await asyncio.wait_for(opening, _REFUSAL_SECONDS)
+        with contextlib.closing(writer):
+            line = await asyncio.wait_for(reader.readline(), _REFUSAL_SECONDS)
+        return line.decode(errors="replace").strip("-\r\n")
+    return ""
 
 
 async def refuse_cluster(client: "Valkey") -> None:

@@ -3,7 +3,6 @@
 import ast
 import re
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -12,6 +11,7 @@ from calibfeed.errors import InvalidRequest
 from calibfeed.recipe import Source
 from calibfeed_server.pipeline.stages.rendering import Render
 from harness.models import SMOL, reference
+from harness.old_packages import arrow_table
 from harness.plain_chats import ADD, QA, TEMPLATE, Q, choices, plain, said
 from harness.tables import build, turns
 from harness.templates import byte_reference
@@ -125,7 +125,7 @@ def test_a_list_of_one_path_is_that_path():
 
 def test_the_options_reach_a_server_a_recipe_file_and_the_columns_of_parquet(server, tmp_path):
     record = {"asked": Q, "said": turns("", "4", "So?", "6")[1:], "api": [ADD], "notes": "a"}
-    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "log.parquet")
+    pq.write_table(arrow_table([record]), tmp_path / "log.parquet")
     options = {"messages": ["asked", "said"], "tools": "api", "prompt_only": True}
     source = calibfeed.Source(tmp_path / "log.parquet", **options)
     recipe = calibfeed.Recipe(source, tokenizer=SMOL, num_samples=1, chat_template=TEMPLATE)

@@ -4,11 +4,11 @@ import io
 import json
 import random
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from harness import spellings
+from harness.old_packages import arrow_table
 from harness.sources import Bench, arrow_bytes, csv_bytes, jsonl
 from harness.tables import build
 from harness.templates import byte_reference
@@ -62,7 +62,7 @@ def table_rows(records):
 
 def as_parquet(records):
     buffer = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(table_rows(records)), buffer)
+    pq.write_table(arrow_table(table_rows(records)), buffer)
     return buffer.getvalue()
 
 

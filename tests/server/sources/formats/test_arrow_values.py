@@ -3,11 +3,11 @@
 import io
 import json
 
-import pyarrow as pa
 import pytest
 
 from calibfeed.prepare.memory_rows import write_rows
 from harness.hub import parquet_bytes
+from harness.old_packages import arrow_table
 from harness.plain_chats import TEMPLATE, plain, said
 from harness.sources import arrow_bytes, jsonl
 from harness.tables import build, word_tokenizer, wrap
@@ -39,7 +39,7 @@ def stored(request, tmp_path):
             return {f"a.{request.param}": write(records)}
         from datasets import Dataset
 
-        write_rows(Dataset(pa.Table.from_pylist(records)), tmp_path / "rows")
+        write_rows(Dataset(arrow_table(records)), tmp_path / "rows")
         return {"rows.jsonl": (tmp_path / "rows").read_bytes()}
 
     return files

@@ -5,12 +5,18 @@ import random
 import datasets
 import numpy as np
 import pytest
+from packaging.version import Version
 
 from calibfeed import Client, Recipe
 from harness.hub import parquet_bytes
 from harness.jobs import rows_of
 from harness.models import SMOL, reference
 from harness.sources import jsonl
+
+AS_DATASETS_SHUFFLES = pytest.mark.skipif(
+    Version(datasets.__version__) < Version("5.2"),
+    reason="the expected order is that of datasets 5.2, and earlier ones shuffle otherwise",
+)
 
 ROLES = ("user", "assistant")
 COMPAT = {"shuffle": True, "compat": "auto-round"}
@@ -38,6 +44,7 @@ def no_pause_after_a_stream(monkeypatch):
     monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)
 
 
+@AS_DATASETS_SHUFFLES
 @pytest.mark.parametrize(
     "files",
     [shards([450 + 37 * at for at in range(13)]), shards([1234, 5, 777], "jsonl"), shards([300])],
@@ -50,6 +57,7 @@ def test_the_order_is_that_of_a_shuffled_stream(hub, bench, tmp_path, files):
     assert bench.values("cci3-hq", seed=7, **COMPAT) == expected
 
 
+@AS_DATASETS_SHUFFLES
 def test_code_is_shuffled_again_and_ends_after_10000_records(hub, bench, tmp_path):
     hub.publish("nvidia/OpenCodeInstruct", files := shards([3500] * 3))
     expected = list(stream(files, tmp_path / "copy").shuffle(seed=42).take(10_000))

@@ -1,45 +1,22 @@
-"""`make soak`: mixed jobs against two servers on one small cache, with random kills.
+"""The well-behaved jobs. Every batch is compared with rows that are known without calibfeed."""
 
-One server is killed again and again, and so are its workers. The other is never touched, and its
-memory must stay level. Some jobs write a live table through both. Every batch is compared with rows
-that are known without calibfeed.
-
-A worker grows once, by about 85 MiB, when its first text makes it load the fast engine. So the
-untouched server has a single worker, and the clock starts after a fixed amount of work on it.
-"""
-
-import argparse
 import collections
 import contextlib
 import itertools
 import json
-import logging
-import os
 import pydoc_data.topics
 import random
-import statistics
-import sys
-import tempfile
 import threading
 import time
 import uuid
-import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
-import psutil
 
 import calibfeed
 from harness.jobs import all_of, token_file
 from harness.models import SMOL, reference
-from harness.server import Server
 
-MIB = 2**20
-CACHE_SIZE = 12 * MIB
 JOBS = 4
 WARM_UP_JOBS = 100
-LEVEL = 1.10
-EVENTS = {"build_finished": "builds", "evicted": "evictions", "table_damaged": "damaged tables"}
 
 
 def make_sources(folder):
@@ -56,18 +33,13 @@ def make_sources(folder):
     return sources
 
 
-class Soak:
-    def __init__(self, folder, seconds):
+class Jobs:
+    def __init__(self, folder):
         self.sources = make_sources(folder)
-        flags = {"cache_dir": folder / "cache", "cache_size": CACHE_SIZE, "job_idle_seconds": 120}
-        self.steady = Server(folder / "steady", workers=1, **flags)
-        self.victim = Server(folder / "victim", **flags)
-        self.seconds = seconds
-        self.stop = threading.Event()
         self.counts = collections.Counter()
         self.counting = threading.Lock()
         self.writing = threading.Lock()
-        self.memory = {"server": [], "worker": []}
+        self.last_ended = {}  # When each client last ended a job.
 
     def count(self, what, number=1):
         with self.counting:
@@ -138,24 +110,24 @@ class Soak:
             clients[0].remove(name)
         self.count("live tables sealed")
 
-    def warm_up(self):
+    def warm_up(self, steady):
         def job(number):
             rng, source = random.Random(-number), self.sources[number % len(self.sources)]
             if number % 10:
-                self.job(rng, self.steady, source)
+                self.job(rng, steady, source)
             else:
                 with self.writing:
-                    self.live_job(rng, [self.steady] * 2, source)
+                    self.live_job(rng, [steady] * 2, source)
 
         with ThreadPoolExecutor(JOBS) as pool:
             list(pool.map(job, range(WARM_UP_JOBS)))
 
-    def run_jobs(self, seed):
+    def run(self, seed, both, stop):
         rng = random.Random(seed)
-        while not self.stop.is_set():
+        while not stop.is_set():
             try:
                 servers, source = (
-                    rng.sample([self.steady, self.victim], 2),
+                    rng.sample(both, 2),
                     rng.choice(self.sources),
                 )
                 # One at a time, since equal rows are sealed into one table, which a job removes.
@@ -172,86 +144,4 @@ class Soak:
                 if "ended with SIGKILL" not in str(error):
                     raise
                 self.count("builds failed by kills")
-
-    def kill_things(self, seed):
-        rng = random.Random(seed)
-        while not self.stop.wait(rng.uniform(3, 15)):
-            if rng.random() < 0.5 and (workers := self.victim.workers()):
-                with contextlib.suppress(psutil.NoSuchProcess):  # The pool ends spare ones.
-                    rng.choice(workers).kill()
-                    self.count("workers killed")
-            else:
-                self.victim.kill()
-                self.victim.start()
-                self.count("servers killed")
-
-    def watch_memory(self, _):
-        def private(process):
-            info = process.memory_info()
-            return (info.rss - getattr(info, "shared", 0)) / MIB
-
-        while not self.stop.wait(1):
-            self.memory["server"].append(private(psutil.Process(self.steady.process.pid)))
-            with contextlib.suppress(psutil.NoSuchProcess):  # A spare one comes and goes.
-                worker = min(self.steady.workers(), key=psutil.Process.create_time)
-                self.memory["worker"].append(private(worker))
-
-    def run(self):
-        tasks = [*[self.run_jobs] * JOBS, self.kill_things, self.watch_memory]
-        try:
-            self.steady.start()
-            self.warm_up()
-            self.victim.start()
-            with ThreadPoolExecutor(len(tasks)) as pool:
-                futures = [pool.submit(task, seed) for seed, task in enumerate(tasks)]
-                for future in futures:
-                    future.add_done_callback(lambda _: self.stop.set())
-                try:
-                    self.stop.wait(self.seconds)
-                finally:
-                    self.stop.set()
-            for future in futures:
-                future.result()
-            return calibfeed.Client(self.steady.address).gc().used_bytes
-        finally:
-            for server in (self.steady, self.victim):
-                if server.process:
-                    server.stop()
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600)
-    seconds = parser.parse_args().seconds
-    warnings.filterwarnings("ignore", message=".*[Pp]adding")
-    logging.getLogger("calibfeed").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["CALIBFEED_CACHE_DIR"] = str(Path(folder) / "client")
-        soak = Soak(Path(folder), seconds)
-        started = time.monotonic()
-        used = soak.run()
-        for event, name in EVENTS.items():
-            soak.count(name, len(soak.steady.events(event) + soak.victim.events(event)))
-        _, found, rest = (soak.steady.log() + soak.victim.log()).partition("Traceback")
-        problems = [f"an internal error: {found}{rest[:3000]}"] if found else []
-    warm_up = time.monotonic() - started - seconds
-    print(f"{seconds:.0f} s, and {warm_up:.0f} s to warm up and stop, on {os.cpu_count()} cores")
-    print("no wrong batch, no row lost or repeated")
-    for name, number in sorted(soak.counts.items()):
-        print(f"{name:24}{number:>10,}")
-    for name, samples in soak.memory.items():
-        quarter = len(samples) // 4
-        early, late = (statistics.median(samples[n * quarter :][:quarter]) for n in (1, 3))
-        print(f"{name + ', MiB':24}{early:10.1f} in the second quarter, {late:.1f} in the last")
-        problems += [f"the {name}'s memory grew"] * (late > early * LEVEL)
-    problems += ["the cache is above its limit"] * (used > CACHE_SIZE)
-    problems += ["a damaged table"] * bool(soak.counts["damaged tables"])
-    kills = soak.counts["servers killed"] + soak.counts["workers killed"]
-    problems += ["nothing was killed"] * (not kills)
-    problems += ["no live table was written"] * (not soak.counts["live tables on both"])
-    problems += ["nothing was evicted"] * (not soak.counts["evictions"])
-    sys.exit("Failed: " + "; ".join(problems) if problems else 0)
-
-
-if __name__ == "__main__":
-    main()
+            self.last_ended[seed] = time.monotonic()
