@@ -13,6 +13,7 @@ import contextlib
 import functools
 import logging
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -65,8 +66,7 @@ class Soak:
         while not self.stop.wait(1):
             self.memory["server"].append(private(psutil.Process(self.steady.process.pid)))
             with contextlib.suppress(psutil.NoSuchProcess):  # A spare one comes and goes.
-                worker = min(self.steady.workers(), key=psutil.Process.create_time)
-                self.memory["worker"].append(private(worker))
+                self.memory["worker"].append(max(map(private, self.steady.workers()), default=0))
             waited = time.monotonic() - min(self.jobs.last_ended.values())
             self.longest_job = max(self.longest_job, waited)
             assert waited < HUNG_SECONDS, "a caller hangs"
@@ -75,9 +75,12 @@ class Soak:
         with contextlib.ExitStack() as stack:
             stack.callback(self.steady.start().stop)
             self.jobs.warm_up(self.steady)
+            misbehaving = callers.Callers(self.steady, self.folder)
+            for kind in faults.kinds_of(misbehaving):
+                getattr(misbehaving, kind)(random.Random(kind))
             stack.callback(self.victim.start().kill)
             # Each with its mean pause between two faults.
-            makers = {callers.Callers(self.steady, self.folder): 0, parts.Processes(self.victim): 2}
+            makers = {misbehaving: 0, parts.Processes(self.victim): 2}
             if os.geteuid() == 0:
                 (self.folder / "storage").mkdir()
                 storage = stack.enter_context(parts.Storage(self.folder / "storage"))
@@ -126,7 +129,9 @@ def main():
         print(f"{name.replace('_', ' '):32}{number:>10,}")
     for name, samples in soak.memory.items():
         quarter = len(samples) // 4
-        early, late = (statistics.median(samples[n * quarter :][:quarter]) for n in (1, 3))
+        # A worker that has replaced another is small until its first text.
+        usual = max if name == "worker" else statistics.median
+        early, late = (usual(samples[n * quarter :][:quarter]) for n in (1, 3))
         print(f"{name + ', MiB':32}{early:10.1f} in the second quarter, {late:.1f} in the last")
         problems += [f"the {name}'s memory grew"] * (late > early * LEVEL)
     problems += ["the cache is above its limit"] * (used > CACHE_SIZE)
