@@ -31,7 +31,8 @@ stubs = .envs/proto/bin/python -m grpc_tools.protoc -Iproto \
 
 # All that the test targets install, so that CI can download it while the first tests run.
 environments: $(DEV) $(TOOLS) $(QUANTIZERS:%=.envs/%/.ready) \
-	$(TRANSFORMERS:%=.envs/transformers-%/.ready) .envs/transformers-4/.ready
+	$(TRANSFORMERS:%=.envs/transformers-%/.ready) .envs/transformers-4/.ready \
+	$(PYTHONS:%=.envs/python-%/.ready)
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-18s%s\n", $$1, $$2}'
