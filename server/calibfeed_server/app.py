@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
 import resource
@@ -47,6 +46,7 @@ from calibfeed_server.store.replicated.replica import ReplicaCache
 log = logging.getLogger(__name__)
 
 _TIDY_SECONDS = 60.0
+_LOOK_SECONDS = 0.25
 
 _OPTIONS = [
     # Otherwise a second server on the port would silently take half of the connections.
@@ -109,8 +109,8 @@ async def serve(settings: Settings) -> None:
         tidying = background.repeat("tidy the cache", cache.tidy, _TIDY_SECONDS, at_once=True)
         stack.callback(tidying.cancel)
         stack.callback(background.repeat("forget live tables", live.tidy, _TIDY_SECONDS).cancel)
-        give_back = functools.partial(asyncio.to_thread, allocator.give_back)
-        stack.callback(background.repeat("give back memory", give_back, _TIDY_SECONDS).cancel)
+        trim = allocator.Trimmer().look
+        stack.callback(background.repeat("give back memory", trim, _LOOK_SECONDS).cancel)
 
         grace = await stop
         logs.event("draining", seconds=grace)

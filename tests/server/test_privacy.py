@@ -4,6 +4,8 @@ import json
 import logging
 import os
 import stat
+import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -51,6 +53,19 @@ def test_an_internal_error_is_logged_by_its_place_and_not_its_text(caplog):
         assert SECRET not in str(failures.typed(raised.value))
     assert "Internal KeyError" in caplog.text and __file__ in caplog.text
     assert SECRET not in caplog.text
+
+
+@pytest.mark.parametrize("level", ["info", "debug"])
+def test_a_librarys_traceback_has_its_text_only_for_debugging(level):
+    program = (
+        "import logging, sys; from calibfeed_server.runtime import logs, settings\n"
+        "logs.configure(settings.Settings(log_level=sys.argv[1]))\n"
+        "try: {}[sys.argv[2]]\n"
+        "except KeyError: logging.getLogger('grpc').exception('Unexpected')"
+    )
+    command = [sys.executable, "-c", program, level, SECRET]
+    log = subprocess.run(command, capture_output=True, text=True).stderr
+    assert "KeyError" in log and (SECRET in log) == (level == "debug")
 
 
 @pytest.mark.parametrize("uploads", [False, True])

@@ -33,8 +33,9 @@ class Callers:
 
     def calls_without_a_token(self, rng):
         with raw_stub(self._server) as stub:
-            calls = [stub.Upload.future(iter([self._large])) for _ in range(8)]
-            assert {call.code() for call in calls} == {grpc.StatusCode.UNAUTHENTICATED}
+            for _ in range(2):
+                calls = [stub.Upload.future(iter([self._large])) for _ in range(16)]
+                assert {call.code() for call in calls} == {grpc.StatusCode.UNAUTHENTICATED}
 
     def stalls_in_an_upload(self, rng):
         self._overtaken(rng, 0)

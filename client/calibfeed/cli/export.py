@@ -54,6 +54,8 @@ def _next_step(dataset: Dataset, path: str, format: str) -> str:
     chunk = f" -c {recipe['seq_len']}"
     if dataset.report["tokens"] < dataset.num_rows * recipe["seq_len"]:
         chunk = "\nIts chunks will cut through rows, since not all are full. Use fit='pack'."
+    elif dataset.manifest["model"].get("eos_token_id") is None:
+        chunk = "\nIts chunks will cut through rows, since the tokenizer has no EOS to part them."
     uses = {
         "text": f"llama-imatrix -m MODEL.gguf -f {out} --parse-special{chunk}",
         "safetensors": f"--cal_data {out}, for exllamav3's convert.py",

@@ -33,7 +33,8 @@ _WAIT_SECONDS = 2.0
 class Launches:
     def __init__(self, settings: Settings) -> None:
         self._folder = settings.cache_dir / "launches" / f"v{FORMAT_VERSION}"
-        self._valkey = valkey_link.connect(settings.ledger) if settings.ledger else None
+        url, password = settings.ledger, settings.ledger_password
+        self._valkey = valkey_link.connect(url, password) if url else None
 
     def arrive(self, text: str) -> Callable[[str], Awaitable[list[str]]]:
         """Takes a request's `launch` as it arrives. The result turns its table's id into notes."""

@@ -6,7 +6,7 @@ That is: the token check, parsing, metrics, and typed errors as statuses.
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -87,7 +87,8 @@ class _Route:
                 if first:
                     self._latency.observe(time.monotonic() - started)
                     first = False
-                await _write(context, _serialized(message))
+                with _unless_gone():
+                    await context.write(_serialized(message))
         return None
 
     def _parse(self, data: bytes) -> Any:
@@ -108,14 +109,16 @@ class _Route:
         trailers = [(ERROR_TRAILER, kind)]
         if isinstance(failure, failures.BriefOutage):
             trailers.append((BRIEF_TRAILER, "1"))
-        await context.abort(code, message, tuple(trailers))
+        with _unless_gone():
+            await context.abort(code, message, tuple(trailers))
 
 
-async def _write(context: Any, data: bytes) -> None:
+@contextlib.contextmanager
+def _unless_gone() -> Iterator[None]:
+    """Ends a call whose caller has left, if gRPC's own cancellation has not arrived yet."""
     try:
-        await context.write(data)
+        yield
     except (grpc.aio.InternalError, asyncio.InvalidStateError):
-        # The caller has left, and gRPC's own cancellation has not arrived yet.
         raise asyncio.CancelledError from None
 
 

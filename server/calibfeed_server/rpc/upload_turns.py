@@ -5,7 +5,8 @@ import contextlib
 import math
 import time
 import weakref
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
+from pathlib import Path
 
 # A sender keeps its turn while it delivers so many bytes in each such time.
 _LEAST_BYTES = 1024**2
@@ -16,11 +17,13 @@ _LOOK_SECONDS = 0.1
 class Turn:
     """One caller's turn to send a file."""
 
-    def __init__(self, slow_senders: int) -> None:
+    def __init__(self, slow_senders: Collection["Turn"]) -> None:
         self.ended = asyncio.Event()
         self.overtaken = False
+        self.overtakes = list(slow_senders)
+        self.file: Path | None = None  # Its bytes so far, while another sender may use them.
         # If the link itself is slow, more senders only make it slower. So each is given longer.
-        self._patience = _PATIENCE_SECONDS * (1 + slow_senders)
+        self._patience = _PATIENCE_SECONDS * (1 + len(slow_senders))
         self._due = math.inf
         self._mark = -_LEAST_BYTES
 
@@ -54,7 +57,7 @@ class Turns:
             slow = self._senders(keys)
             for turn in slow:
                 turn.overtaken = True
-            own = Turn(len(slow))
+            own = Turn(slow)
             for key in keys:
                 self._running.setdefault(key, set()).add(own)
         try:

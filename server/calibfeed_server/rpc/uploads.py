@@ -6,6 +6,7 @@ An upload that is cut off leaves its bytes for the next sender of such a file to
 """
 
 import asyncio
+import errno
 import hashlib
 import secrets
 from collections.abc import AsyncIterator
@@ -34,6 +35,7 @@ class UploadRpcs:
         self._settings = settings
         self._cache = cache
         self._turns = Turns()
+        self._sizes: dict[Incoming, int] = {}  # Of the files that are on their way.
 
     async def Upload(
         self, pieces: AsyncIterator[pb.UploadRequest], context: Any
@@ -48,8 +50,17 @@ class UploadRpcs:
         # By its likeness, the sender of a digest also waits for an offer of the same file.
         async with self._turns.take([key for key in (likeness, first.digest) if key]) as turn:
             if await self._cache.in_thread(self._is_wanted, first.digest, likeness):
-                await self._cache.free_disk(first.size)
-                if digest := await self._receive(first, pieces, turn, context):
+                try:
+                    digest = await self._receive(first, pieces, turn, context)
+                except OSError as error:
+                    # Other writers took the room. Prepare will ask for the file again.
+                    is_full = error.errno == errno.ENOSPC
+                    if not (
+                        is_full and (await self._cache.collect(at_least=first.size)).freed_bytes
+                    ):
+                        raise
+                    digest = None
+                if digest:
                     logs.event("uploaded", digest=digest, bytes=first.size, caller=context.peer())
                     await self._cache.count_upload(first.size)
         return pb.UploadResponse()
@@ -75,15 +86,25 @@ class UploadRpcs:
         uploads, likeness = self._cache.uploads, _likeness(first)
         start = uploads.path_of_start(likeness)
         async with closed_in_thread(uploads.receive()) as incoming:
-            if likeness and first.resumes:
-                await asyncio.to_thread(incoming.go_on_from, start)
-            resumed, digest = incoming.size, None
+            resumed, digest, can_write = 0, None, True
+            self._sizes[incoming] = first.size
             try:
+                if likeness and first.resumes:
+                    others = [slow.file for slow in turn.overtakes if slow.file]
+                    await asyncio.to_thread(incoming.go_on_from, start, others)
+                resumed, turn.file = incoming.size, incoming.path
+                await self._cache.free_disk(sum(n - each.size for each, n in self._sizes.items()))
                 await context.send_initial_metadata([(RECEIVED_HEADER, str(resumed))])
                 digest = await self._copy(first, rest, turn, incoming)
+            except OSError:
+                can_write = False
+                raise
             finally:
+                del self._sizes[incoming]
                 whole = incoming.size == first.size and digest is not None
-                if likeness and not (whole or turn.overtaken) and incoming.size > HEAD_BYTES:
+                stored = first.digest and uploads.path(first.digest).exists()
+                needless = whole or stored or turn.overtaken or incoming.size <= HEAD_BYTES
+                if likeness and can_write and not needless:
                     incoming.set_aside(start)
                     await self._cache.count_upload(incoming.size)
             if digest is None:
@@ -94,6 +115,8 @@ class UploadRpcs:
                     "file was being written, try again once it is complete."
                 )
             if resumed and incoming.digest != check_digest(digest):
+                for slow in turn.overtakes:  # They may be sending another file of this likeness.
+                    slow.file = None
                 return None
             start.unlink(missing_ok=True)
             return await self._cache.in_thread(incoming.commit, check_digest(digest))

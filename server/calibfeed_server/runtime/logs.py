@@ -2,6 +2,7 @@
 
 import json
 import logging
+import traceback
 from datetime import datetime, timezone
 from typing import Any
 
@@ -15,9 +16,16 @@ def event(name: str, /, *, level: int = logging.INFO, **fields: Any) -> None:
 
 
 class _Formatter(logging.Formatter):
-    def __init__(self, as_json: bool) -> None:
+    def __init__(self, as_json: bool, in_full: bool) -> None:
         super().__init__()
-        self._as_json = as_json
+        self._as_json, self._in_full = as_json, in_full
+
+    def formatException(self, info: Any) -> str:
+        """An exception's text, and that of its causes, may quote a record. Only `debug` has it."""
+        if self._in_full:
+            return super().formatException(info)
+        frames = "".join(traceback.format_tb(info[2]))
+        return f"Traceback (most recent call last):\n{frames}{info[0].__name__}"
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, timezone.utc)
@@ -37,7 +45,7 @@ class _Formatter(logging.Formatter):
 
 def configure(settings: Settings) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(settings.log_format == "json"))
+    handler.setFormatter(_Formatter(settings.log_format == "json", settings.log_level == "debug"))
     # Libraries stay at "warning": below that, HTTP clients log whole URLs, signatures included.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     _log.setLevel(settings.log_level.upper())

@@ -13,7 +13,7 @@ import calibfeed
 from calibfeed import InvalidRequest, Unavailable
 from calibfeed.inspect import exports
 from calibfeed.v1 import rows_pb2
-from harness.models import GPT2, XLMR, reference
+from harness.models import BERT, GPT2, XLMR, reference
 from harness.server import wait_for
 from harness.tables import turns
 from harness.words import served_rows
@@ -89,6 +89,11 @@ def test_full_rows_keep_their_places_in_the_text(prepare, run, tmp_path, fit):
     for number, row in enumerate(rows):
         middle = tokenizer.decode(row[4:-4]).strip("\ufffd")
         assert middle in tokenizer.decode(ids[25 * number :][:25])
+
+
+def test_rows_that_cannot_be_kept_in_place_are_not_said_to_be(prepare, run):
+    for dataset in (prepare(CHATS), prepare(["a b c d"], tokenizer=BERT, seq_len=4)):
+        assert "cut through rows" in run(f"export {dataset.id} out.txt --overwrite").stderr
 
 
 def test_arrays_hold_the_rows_and_name_the_table(prepare, run):

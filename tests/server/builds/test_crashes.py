@@ -16,7 +16,16 @@ import calibfeed
 from calibfeed.contract.digests import file_digest
 from calibfeed_server.builds import worker
 from calibfeed_server.runtime.settings import Settings
-from harness.jobs import all_of, fill, python_hook, rows_of, stored_files, token_file
+from harness.jobs import (
+    all_of,
+    fill,
+    python_hook,
+    raw_stub,
+    raw_upload,
+    rows_of,
+    stored_files,
+    token_file,
+)
 from harness.stored import flip_byte
 
 pytestmark = pytest.mark.slow
@@ -127,6 +136,18 @@ def test_a_full_disk_is_given_room_by_a_build_and_by_gc(small_disk, start_server
     (small_disk / "filler").unlink()
     fill(small_disk, 0)
     assert client.gc().freed_bytes >= 2**20
+
+
+def test_files_that_are_sent_together_make_room_for_each_other(small_disk, start_server, tmp_path):
+    server = start_server(cache_dir=small_disk / "cache")
+    with raw_stub(server) as stub:
+        for seed in range(11):
+            raw_upload(stub, random.Random(seed).randbytes(2**20))
+    server.stop()  # A new server does not wait for the builds of these.
+    (folder := tmp_path / "data").mkdir()
+    first, *_ = (token_file(folder / f"{n}.jsonl", 128, 2048, n) for n in range(4))  # 1.8 MB each.
+    table = calibfeed.Client(server.start().address).prepare(all_of(folder, num_samples=4))
+    assert rows_of(table) == first[:4]
 
 
 def test_a_full_disk_with_nothing_to_evict_fails_cleanly_at_any_point(

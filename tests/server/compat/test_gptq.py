@@ -78,7 +78,7 @@ def test_the_example_recipes_give_the_papers_sets_of_real_text(start_server, dat
 def test_drawing_ends_if_nothing_is_long_enough(server, between):
     source = Source(rows=["One.", "Two."], join=between)
     recipe = Recipe(source, tokenizer=GPT2, compat="gptq", num_samples=2, seq_len=4)
-    with pytest.raises(NotEnoughData, match=r"gives 0 rows of the 2.*too_short"):
+    with pytest.raises(NotEnoughData, match=r"gives 0 rows of the 2.*too_short.*Lower seq_len"):
         calibfeed.Client(server.address).prepare(recipe)
 
 

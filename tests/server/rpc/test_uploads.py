@@ -137,8 +137,9 @@ def test_of_ranks_that_send_one_file_together_only_one_reads_it(server, tmp_path
 
 
 @pytest.mark.parametrize("of_another_file", [False, True])
-def test_an_upload_that_was_cut_off_is_resumed(server, tmp_path, of_another_file):
-    rows = token_file(path := tmp_path / "rows.jsonl", 400, 2000, f"cut {of_another_file}")
+@pytest.mark.parametrize("silent", [False, True], ids=["reset", "silent"])
+def test_an_upload_that_was_cut_off_is_resumed(server, tmp_path, silent, of_another_file):
+    rows = token_file(path := tmp_path / "rows.jsonl", 400, 2000, f"cut {silent} {of_another_file}")
     data, leave, half = path.read_bytes(), threading.Event(), 3 * CHUNK_BYTES
     # Another file may have the same size and the same first bytes.
     sent = data[: half - 1] + b"?" if of_another_file else data[:half]
@@ -153,12 +154,15 @@ def test_an_upload_that_was_cut_off_is_resumed(server, tmp_path, of_another_file
         wait_for(
             lambda: [p for p in server.cache_dir.glob("tmp/*/upload") if p.stat().st_size == half]
         )
+        if not silent:
+            call.cancel()
+            wait_for(lambda: set(os.listdir(server.cache_dir / "uploads")) - before)
+        upload(stub, (), [(File(path.name, sha(data), len(data)), path)], progress)
+        skipped, *rest = (sent.args[0] for sent in progress.sent.call_args_list)
+        assert (skipped, sum(rest)) == (half, len(data) - half)
+        assert (server.cache_dir / "uploads" / sha(data)).exists() != of_another_file
+        assert rows_of(calibfeed.Client(server.address).prepare(all_of(path))) == rows
         call.cancel()
         leave.set()
-        wait_for(lambda: set(os.listdir(server.cache_dir / "uploads")) - before)
-        upload(stub, (), [(File(path.name, sha(data), len(data)), path)], progress)
-    skipped, *rest = (call.args[0] for call in progress.sent.call_args_list)
-    assert (skipped, sum(rest)) == (half, len(data) - half)
-    new = set(os.listdir(server.cache_dir / "uploads")) - before
-    assert new == (set() if of_another_file else {sha(data)})
-    assert rows_of(calibfeed.Client(server.address).prepare(all_of(path))) == rows
+    wait_for(lambda: not list(server.cache_dir.glob("tmp/*/upload")))
+    assert set(os.listdir(server.cache_dir / "uploads")) - before == {sha(data)}

@@ -46,7 +46,8 @@ class RecordReader:
         if key is not None:
             raise NeedsProcessor(
                 f"the record comes with {key!r}, which a text tokenizer cannot encode. Pass the "
-                "model's processor as tokenizer=, or use the words alone"
+                "model's processor as tokenizer= (the loaded object, if its name is not enough), "
+                "or use the words alone"
             )
         for message in content.messages if isinstance(content, Chat) else ():
             if parts := message.get(MEDIA_PARTS):

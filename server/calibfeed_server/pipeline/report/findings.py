@@ -82,7 +82,9 @@ class Findings:
                 f"About {share:.0%} of the tokens are the chat template's own or a system prompt.",
                 "Use longer chats, a larger seq_len or a shorter system_prompt.",
             )
-        if self._examiner.chat_model and self._plain == records:
+        recipe = self._recipe
+        meant = recipe.compat == "gptq" or any(each.join is not None for each in recipe.sources)
+        if self._examiner.chat_model and self._plain == records and not meant:
             yield (
                 "plain_text",
                 "The tokenizer is a chat model's, but no row uses its chat template.",
@@ -177,6 +179,8 @@ def _of_mix(tallies: list[Tally], recipe: Recipe) -> Iterator[Finding]:
                 f"{tally.source.label} has {asked:.0%} of the weight but {got:.0%} of the tokens.",
                 "It gave too few rows: add data to it, or change num_samples or its weight."
                 if short
+                else "Weights are shares of rows. Raise its weight for more tokens."
+                if any(each.has_media or each.source.has_partners for each in tallies)
                 else "Pass fit='pack', which makes weights shares of tokens and not of rows.",
             )
 

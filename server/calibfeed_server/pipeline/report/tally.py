@@ -150,7 +150,7 @@ class Tally:
             self.no_match()
             or f"The longest has {counted(self._longest, 'token')}, and seq_len is "
             f"{recipe.seq_len:,}.",
-            *(remedy for reason, remedy in _REMEDIES.items() if self.dropped[reason]),
+            *(remedy for reason, remedy in self._remedies().items() if self.dropped[reason]),
         ]
         if self._first_problem:
             sentences.append(f"The first bad row is {self._first_problem}")
@@ -162,6 +162,17 @@ class Tally:
                 "or set num_samples to the slice's size and load it with dp_size=1."
             )
         return NotEnoughData(" ".join(sentences))
+
+    def _remedies(self) -> dict[str, str]:
+        """What to do about each reason. None names an option that this recipe would refuse."""
+        if self.source.join is not None:
+            held_out = "The joined text is one record. For other rows of it, pass skip=."
+            return _REMEDIES | {"too_short": "Lower seq_len.", "excluded": held_out}
+        if self._recipe.compat == "gptq":
+            return _REMEDIES | {"too_short": "Lower seq_len, or pass Source(..., join='\\n\\n')."}
+        if self.source.has_partners or self.has_media:
+            return _REMEDIES | {"too_short": "Lower seq_len or min_len."}
+        return _REMEDIES
 
     def details(self) -> dict[str, Any]:
         return {

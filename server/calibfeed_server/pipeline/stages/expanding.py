@@ -80,6 +80,8 @@ class ExpandMedia(MapStage):
         name, ids, tensors = split_tokens(self._call(prompt))
         # Without a transcript, a CTC model's processor makes no labels.
         if name == NO_TOKENS or (sample.origin.form == "media" and not ids.size):
+            if self.context.recipe.fit == "full":
+                raise InvalidRequest("fit='full' counts tokens, and this model takes none.")
             ids, sample.origin.wordless = np.array([[self._tokenizer.model["pad_token_id"]]]), True
         if ids.shape[:-1] != (1,) or not ids.size:
             raise BadRecord(f"the processor makes tokens of the shape {ids.shape} of it")
@@ -120,7 +122,7 @@ class ExpandMedia(MapStage):
         prompt = Prompt(media.text)
         for each in media.attachments:
             if each.kind not in self._processor.parts:
-                name = type(self._processor.reference).__name__
+                name = self._processor.name
                 raise BadRecord(f"the record holds {each.what}, and {name} takes no {each.kind}")
             data = self._bytes(each)
             if each.kind == "audio":

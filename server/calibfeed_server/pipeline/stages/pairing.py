@@ -59,7 +59,7 @@ def batching_of_partners(recipe: Recipe, tokenizer: Tokenizer) -> dict[str, Any]
     """What a loader needs to know of these tensors. Nothing, if the rows have none."""
     rules = {}
     has_types = "token_type_ids" in tokenizer.model["model_input_names"]
-    if has_types and any(source.text_pair for source in recipe.sources):
+    if has_types and any(source.has_partners for source in recipe.sources):
         padding = tokenizer.reference.pad_token_type_id
         rules["token_type_ids"] = Rule("tokens", padding, text=0, always="int64")
     if recipe.sources[0].target:

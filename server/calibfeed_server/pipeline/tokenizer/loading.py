@@ -56,11 +56,10 @@ def load_tokenizer(
             guards.check_borrowed_code(configs, settings)
         options = {**place, "trust_remote_code": trust_remote_code}
         note = loaded_tokenizers.read_note(Path(where)) if os.path.isabs(where) else None
-        overrides = guards.safe_overrides(configs)
         if wordless.is_wordless(configs, find):
-            alone = wordless.Wordless(where, options, read_config(wordless.CONFIG_FILE), settings)
+            alone = wordless.Wordless(where, options, read_config, settings)
             return Tokenizer(alone.tokenizer, settings, called_once(alone))
-        reference = load_reference(where, overrides | options, configs, note)
+        reference = load_reference(where, guards.safe_overrides(configs) | options, configs, note)
         processor = load_processor(where, options, reference, read_config, settings)
         tokenizer = Tokenizer(reference, settings, processor)
         tokenizer.for_seq2seq |= configs["config.json"].get("is_encoder_decoder") is True

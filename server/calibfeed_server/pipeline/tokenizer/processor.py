@@ -43,6 +43,7 @@ class Processor:
     def __init__(self, reference: Any) -> None:
         self.reference = reference
         self.wordless = isinstance(reference, Wordless)
+        self.name: str = reference.name if self.wordless else type(reference).__name__
         self.parts = {
             kind: part for kind, names in _PARTS.items() if (part := _first(reference, names))
         }
@@ -129,7 +130,7 @@ class Processor:
                     )
                 if name not in known:
                     raise InvalidRequest(
-                        f"{type(self.reference).__name__} has no option {name!r:.80}."
+                        f"{self.name} has no option {name!r:.80}."
                         f"{suggestion(name, known)} Check processor_kwargs."
                     )
 

@@ -29,14 +29,19 @@ class Wordless:
     """Stands in for a processor, around the one part that the model has."""
 
     def __init__(
-        self, where: str, options: dict[str, Any], config: Config, settings: Settings
+        self, where: str, options: dict[str, Any], read: Callable[[str], Config], settings: Settings
     ) -> None:
         import tokenizers
         import transformers
 
         for module in ("PIL", "soundfile", "soxr"):
             failures.require(module, "media", "A processor")
-        guards.check_processor({CONFIG_FILE: config})
+        guards.check_processor({CONFIG_FILE: (config := read(CONFIG_FILE))})
+        if config.keys() & {"image_processor_type", "feature_extractor_type"}:
+            # The model's config, which may name another model as DETR's does, is then not read.
+            options = options | {"config": transformers.PretrainedConfig()}
+        else:
+            guards.safe_overrides({name: read(name) for name in guards.CONFIG_FILES})
         if options["trust_remote_code"]:
             guards.check_borrowed_code({CONFIG_FILE: config}, settings)
         is_audio = "sampling_rate" in config
@@ -46,6 +51,10 @@ class Wordless:
         words = {"<audio>" if is_audio else "<image>": 0, "<text>": 1}
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="<text>"))
         self.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+    @property
+    def name(self) -> str:
+        return type(self._part).__name__
 
     def __call__(
         self, text: list[str], images: Any = None, audio: Any = None, **options: Any

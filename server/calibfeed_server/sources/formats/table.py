@@ -61,6 +61,10 @@ def _by_first_bytes(head: bytes, named: str | None, file: str) -> str:
             raise InvalidRequest(f"{file} is {advice}.")
     if named != "text" and _WEB_PAGE.match(head):
         raise InvalidRequest(f"{file} is a web page. Use the address of the raw file.")
+    if named is None and file.lower().endswith((".safetensors", ".npy")):
+        raise InvalidRequest(
+            f"{file} has a format that is only exported. Use JSON Lines or Parquet."
+        )
     if named is None:
         raise InvalidRequest(
             f"The name {file} does not say what format it has. Pass format= ({', '.join(FORMATS)})."

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -124,6 +125,7 @@ class Incoming:
         self.size = 0
         self._uploads = uploads
         self._file = file
+        self.path = Path(file.name)
         self._hash = hashlib.sha256()
 
     @property
@@ -147,16 +149,18 @@ class Incoming:
         """Keeps the bytes so far under this path, for `go_on_from`."""
         with contextlib.suppress(OSError):  # They only save work.
             self._file.close()
-            Path(self._file.name).replace(path)
+            self.path.replace(path)
 
-    def go_on_from(self, path: Path) -> None:
-        """Takes over the bytes that were set aside there, if there are any."""
-        try:
-            path.replace(self._file.name)
-        except FileNotFoundError:
-            return
-        with open(self._file.name, "r+b") as start:
-            os.dup2(start.fileno(), self._file.fileno(), inheritable=False)
+    def go_on_from(self, start: Path, others: Iterable[Path]) -> None:
+        """Begins with what was set aside, or else with a copy of what another sender has so far."""
+        with contextlib.suppress(FileNotFoundError):
+            start.replace(self.path)
+            with self.path.open("r+b") as taken:
+                os.dup2(taken.fileno(), self._file.fileno(), inheritable=False)
+        for path in others:
+            with contextlib.suppress(FileNotFoundError):
+                if path.stat().st_size > self.path.stat().st_size:
+                    shutil.copyfile(path, self.path)
         while data := self._file.read(_PIECE_BYTES):
             self.count(data)
 
@@ -168,7 +172,7 @@ class Incoming:
                 "being written, try again once it is complete."
             )
         self._file.close()
-        return Path(self._file.name), digest
+        return self.path, digest
 
     def commit(self, expected: str | None = None) -> str:
         """Store the file and return its digest."""

@@ -49,6 +49,14 @@ def test_vit_gets_pixel_values_and_nothing_else(prepare, photos, tmp_path):
         assert_same(batch, reference(PICTURES, return_tensors="np"))
 
 
+def test_a_model_whose_config_names_a_backbone(prepare, photos):
+    from transformers import AutoImageProcessor
+
+    first, *_ = prepare(photos, "facebook/detr-resnet-50").numpy()
+    reference = AutoImageProcessor.from_pretrained("facebook/detr-resnet-50")
+    assert_same(first, reference(PICTURES[:1], return_tensors="np"))
+
+
 def test_a_folder_is_sampled_split_and_held_out_by_its_files(prepare, photos):
     def rows(table):
         return [batch["pixel_values"].tobytes() for batch in table.numpy()]
@@ -65,6 +73,8 @@ def test_what_does_not_suit_images_alone_is_named(prepare, photos):
         prepare(["Only words."], VIT)
     with pytest.raises(InvalidRequest, match="Pass the model's processor"):
         prepare(photos, GPT2)
+    with pytest.raises(InvalidRequest, match="fit='full' counts tokens"):
+        prepare(photos, VIT, fit="full")
     for options in ({"pad_to": 8}, {"extra_columns": ["labels"]}):
         with pytest.raises(InvalidRequest, match="takes no tokens"):
             prepare(photos, VIT).numpy(**options)

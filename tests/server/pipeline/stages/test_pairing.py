@@ -33,7 +33,12 @@ def prepare(server):
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize(
     ("name", "ours", "theirs"),
-    [(BERT, PAIR, "text_pair"), (XLMR, PAIR, "text_pair"), (T5, TARGET, "text_target")],
+    [
+        (BERT, PAIR, "text_pair"),
+        (XLMR, PAIR, "text_pair"),
+        (T5, TARGET, "text_target"),
+        (BERT, TARGET, "text_target"),
+    ],
 )
 def test_batches_are_the_tokenizers_own(prepare, name, ours, theirs, side):
     table, tokenizer = prepare(name, **ours), reference(name)
