@@ -50,6 +50,11 @@ class Task:
         recipe, settings = self.resolved.recipe, access.settings
         pace = Pace(recipe, settings, link)
         pace(0, 0, 0)
+
+        def vocabulary() -> dict[str, int]:
+            """A local function cannot be pickled, so no chunk can take the tokenizer along."""
+            return dict(tokenizer.reference.get_vocab())
+
         with contextlib.ExitStack() as stack:
             inputs = []
             for number, source in enumerate(self.resolved.all_sources):
@@ -66,7 +71,7 @@ class Task:
                         recipe,
                         rules,
                         media=media,
-                        vocabulary=tokenizer.reference.get_vocab,
+                        vocabulary=vocabulary,
                     )
                 )
                 inputs.append(Input(source.source, stream, rules))

@@ -66,7 +66,7 @@ class SpanReader(Reader):
         """A copy that can be pickled, parses records without the file, and has notes of its own."""
         other = copy.copy(self)
         other.shard = self.shard.detached()
-        other.reading = dataclasses.replace(self.reading, media=None)
+        other.reading = dataclasses.replace(self.reading, media=None, vocabulary=None)
         other.text = self.text.detached(other.shard, other.reading)
         return other
 
