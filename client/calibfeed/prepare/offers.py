@@ -20,6 +20,7 @@ from calibfeed.transport.connection import Connection
 # A smaller file is hashed in less time than a round trip may take.
 LEAST_BYTES = 8 * 1024**2
 _PROGRESS_SECONDS = 0.1
+_WITHDRAWAL_SECONDS = 5.0
 
 
 class Offers(contextlib.ExitStack):
@@ -34,6 +35,7 @@ class Offers(contextlib.ExitStack):
     def while_hashing(self, path: Path, size: int, work: Callable[[], str]) -> str:
         """Returns the digest that `work` gives, and offers the file meanwhile."""
         digest: Future[str] = Future()
+        earlier = len(self._made)
         under_way = sum(not call.done() for _, call in self._made)
         if size >= LEAST_BYTES and under_way < AT_ONCE and not self._connection.embedded:
             with contextlib.suppress(CalibfeedError):
@@ -44,6 +46,12 @@ class Offers(contextlib.ExitStack):
                 self._made.append((chunks, call))
         try:
             digest.set_result(work())
+        except CalibfeedError:  # The file has changed, so the server is not to keep its start.
+            for chunks, call in self._made[earlier:]:
+                chunks.withdrawn = True
+                digest.cancel()
+                _ends_within(call, _WITHDRAWAL_SECONDS)
+            raise
         finally:
             digest.cancel()  # After a failure, this ends the offer.
         return digest.result()

@@ -55,6 +55,7 @@ class Chunks(Iterable[UploadRequest]):
         self.size = size
         self.digest = digest
         self.complete = False  # Whether the server has asked for every message.
+        self.withdrawn = False
         self._known = digest.result() if digest.done() else ""
         self._path = path
         self._sent = sent
@@ -74,7 +75,8 @@ class Chunks(Iterable[UploadRequest]):
         except OSError as error:
             self._error = error
         except CancelledError:
-            return  # Hashing failed, and the server refuses an offer without a digest.
+            # Hashing failed, and the server refuses an offer without a digest.
+            yield UploadRequest(withdrawn=self.withdrawn)
 
     def _pieces(self) -> Iterator[UploadRequest]:
         with self._path.open("rb") as stream:
@@ -86,7 +88,7 @@ class Chunks(Iterable[UploadRequest]):
             if received := int(headers.get(RECEIVED_HEADER, 0)):
                 self._sent(stream.seek(received))
                 count = 0
-            while data := stream.read(CHUNK_BYTES - count):
+            while not self.withdrawn and (data := stream.read(CHUNK_BYTES - count)):
                 yield UploadRequest(data=data)
                 self._sent(count + len(data))
                 count = 0

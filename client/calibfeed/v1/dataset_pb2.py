@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from calibfeed.v1 import recipe_pb2 as calibfeed_dot_v1_dot_recipe__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63\x61libfeed/v1/dataset.proto\x12\x0c\x63\x61libfeed.v1\x1a\x19\x63\x61libfeed/v1/recipe.proto\"\x83\x02\n\x07\x44\x61taset\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x10\n\x08num_rows\x18\x03 \x01(\x04\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\x11\n\tlast_used\x18\x05 \x01(\x01\x12\x0e\n\x06pinned\x18\x06 \x01(\x08\x12\x15\n\rmanifest_json\x18\x07 \x01(\t\x12\r\n\x05names\x18\x14 \x03(\t\x12-\n\x04tags\x18\x15 \x03(\x0b\x32\x1f.calibfeed.v1.Dataset.TagsEntry\x12\x11\n\tpermanent\x18\x16 \x01(\x08\x1a+\n\tTagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"L\n\rUploadRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0f\n\x07resumes\x18\x04 \x01(\x08\"\x10\n\x0eUploadResponse\"z\n\x0ePrepareRequest\x12$\n\x06recipe\x18\x01 \x01(\x0b\x32\x14.calibfeed.v1.Recipe\x12\x1d\n\x10pipeline_version\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06launch\x18\x03 \x01(\tB\x13\n\x11_pipeline_version\"\xa1\x01\n\x0fPrepareResponse\x12*\n\x08progress\x18\x01 \x01(\x0b\x32\x16.calibfeed.v1.ProgressH\x00\x12-\n\x07missing\x18\x02 \x01(\x0b\x32\x1a.calibfeed.v1.MissingFilesH\x00\x12*\n\x08prepared\x18\x03 \x01(\x0b\x32\x16.calibfeed.v1.PreparedH\x00\x42\x07\n\x05\x65vent\"\xb0\x01\n\x08Progress\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x11\n\trows_kept\x18\x02 \x01(\x04\x12\x13\n\x0brows_wanted\x18\x03 \x01(\x04\x12\x11\n\trows_read\x18\x04 \x01(\x04\x12\x13\n\x0btokens_kept\x18\x05 \x01(\x04\x12\x19\n\x11tokens_per_second\x18\x06 \x01(\x01\x12\x19\n\x0cseconds_left\x18\x07 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_seconds_left\"\x1f\n\x0cMissingFiles\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"h\n\x08Prepared\x12&\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x15.calibfeed.v1.Dataset\x12\x11\n\tcache_hit\x18\x02 \x01(\x08\x12\r\n\x05notes\x18\x03 \x03(\t\x12\x12\n\nearlier_id\x18\x04 \x01(\t\"\x1f\n\x11GetDatasetRequest\x12\n\n\x02id\x18\x01 \x01(\t\"<\n\x12GetDatasetResponse\x12&\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x15.calibfeed.v1.Dataset\"\x15\n\x13ListDatasetsRequest\">\n\x14ListDatasetsResponse\x12&\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x15.calibfeed.v1.Dataset\"3\n\x14\x44\x65leteDatasetRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07uploads\x18\x02 \x01(\x08\"C\n\x15\x44\x65leteDatasetResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05names\x18\n \x03(\t\x12\x0f\n\x07uploads\x18\x0b \x01(\x08\"/\n\x11PinDatasetRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\"<\n\x12PinDatasetResponse\x12&\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x15.calibfeed.v1.Dataset\"=\n\x15\x43ollectGarbageRequest\x12\x16\n\tmax_bytes\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\x0c\n\n_max_bytes\"g\n\x16\x43ollectGarbageResponse\x12\x13\n\x0b\x64\x61taset_ids\x18\x01 \x03(\t\x12\x0f\n\x07uploads\x18\x02 \x01(\x04\x12\x13\n\x0b\x66reed_bytes\x18\x03 \x01(\x04\x12\x12\n\nused_bytes\x18\x04 \x01(\x04\"!\n\x12ListPresetsRequest\x12\x0b\n\x03\x61ll\x18\x01 \x01(\x08\"<\n\x13ListPresetsResponse\x12%\n\x07presets\x18\x01 \x03(\x0b\x32\x14.calibfeed.v1.Preset\"\xba\x01\n\x06Preset\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\x10\n\x08location\x18\x03 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x04 \x01(\t\x12\r\n\x05split\x18\x05 \x01(\t\x12\x0c\n\x04\x66orm\x18\x06 \x01(\t\x12\x0f\n\x07purpose\x18\x07 \x01(\t\x12\x0f\n\x07licence\x18\x08 \x01(\t\x12\r\n\x05gated\x18\t \x01(\x08\x12!\n\x03mix\x18\n \x03(\x0b\x32\x14.calibfeed.v1.Sourceb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63\x61libfeed/v1/dataset.proto\x12\x0c\x63\x61libfeed.v1\x1a\x19\x63\x61libfeed/v1/recipe.proto\"\x83\x02\n\x07\x44\x61taset\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x10\n\x08num_rows\x18\x03 \x01(\x04\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\x11\n\tlast_used\x18\x05 \x01(\x01\x12\x0e\n\x06pinned\x18\x06 \x01(\x08\x12\x15\n\rmanifest_json\x18\x07 \x01(\t\x12\r\n\x05names\x18\x14 \x03(\t\x12-\n\x04tags\x18\x15 \x03(\x0b\x32\x1f.calibfeed.v1.Dataset.TagsEntry\x12\x11\n\tpermanent\x18\x16 \x01(\x08\x1a+\n\tTagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"_\n\rUploadRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0f\n\x07resumes\x18\x04 \x01(\x08\x12\x11\n\twithdrawn\x18\x05 \x01(\x08\"\x10\n\x0eUploadResponse\"z\n\x0ePrepareRequest\x12$\n\x06recipe\x18\x01 \x01(\x0b\x32\x14.calibfeed.v1.Recipe\x12\x1d\n\x10pipeline_version\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06launch\x18\x03 \x01(\tB\x13\n\x11_pipeline_version\"\xa1\x01\n\x0fPrepareResponse\x12*\n\x08progress\x18\x01 \x01(\x0b\x32\x16.calibfeed.v1.ProgressH\x00\x12-\n\x07missing\x18\x02 \x01(\x0b\x32\x1a.calibfeed.v1.MissingFilesH\x00\x12*\n\x08prepared\x18\x03 \x01(\x0b\x32\x16.calibfeed.v1.PreparedH\x00\x42\x07\n\x05\x65vent\"\xb0\x01\n\x08Progress\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x11\n\trows_kept\x18\x02 \x01(\x04\x12\x13\n\x0brows_wanted\x18\x03 \x01(\x04\x12\x11\n\trows_read\x18\x04 \x01(\x04\x12\x13\n\x0btokens_kept\x18\x05 \x01(\x04\x12\x19\n\x11tokens_per_second\x18\x06 \x01(\x01\x12\x19\n\x0cseconds_left\x18\x07 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_seconds_left\"\x1f\n\x0cMissingFiles\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"h\n\x08Prepared\x12&\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x15.calibfeed.v1.Dataset\x12\x11\n\tcache_hit\x18\x02 \x01(\x08\x12\r\n\x05notes\x18\x03 \x03(\t\x12\x12\n\nearlier_id\x18\x04 \x01(\t\"\x1f\n\x11GetDatasetRequest\x12\n\n\x02id\x18\x01 \x01(\t\"<\n\x12GetDatasetResponse\x12&\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x15.calibfeed.v1.Dataset\"\x15\n\x13ListDatasetsRequest\">\n\x14ListDatasetsResponse\x12&\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x15.calibfeed.v1.Dataset\"3\n\x14\x44\x65leteDatasetRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07uploads\x18\x02 \x01(\x08\"C\n\x15\x44\x65leteDatasetResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05names\x18\n \x03(\t\x12\x0f\n\x07uploads\x18\x0b \x01(\x08\"/\n\x11PinDatasetRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\"<\n\x12PinDatasetResponse\x12&\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x15.calibfeed.v1.Dataset\"=\n\x15\x43ollectGarbageRequest\x12\x16\n\tmax_bytes\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\x0c\n\n_max_bytes\"g\n\x16\x43ollectGarbageResponse\x12\x13\n\x0b\x64\x61taset_ids\x18\x01 \x03(\t\x12\x0f\n\x07uploads\x18\x02 \x01(\x04\x12\x13\n\x0b\x66reed_bytes\x18\x03 \x01(\x04\x12\x12\n\nused_bytes\x18\x04 \x01(\x04\"!\n\x12ListPresetsRequest\x12\x0b\n\x03\x61ll\x18\x01 \x01(\x08\"<\n\x13ListPresetsResponse\x12%\n\x07presets\x18\x01 \x03(\x0b\x32\x14.calibfeed.v1.Preset\"\xba\x01\n\x06Preset\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\x10\n\x08location\x18\x03 \x01(\t\x12\x0e\n\x06\x63onfig\x18\x04 \x01(\t\x12\r\n\x05split\x18\x05 \x01(\t\x12\x0c\n\x04\x66orm\x18\x06 \x01(\t\x12\x0f\n\x07purpose\x18\x07 \x01(\t\x12\x0f\n\x07licence\x18\x08 \x01(\t\x12\r\n\x05gated\x18\t \x01(\x08\x12!\n\x03mix\x18\n \x03(\x0b\x32\x14.calibfeed.v1.Sourceb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,43 +39,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DATASET_TAGSENTRY']._serialized_start=288
   _globals['_DATASET_TAGSENTRY']._serialized_end=331
   _globals['_UPLOADREQUEST']._serialized_start=333
-  _globals['_UPLOADREQUEST']._serialized_end=409
-  _globals['_UPLOADRESPONSE']._serialized_start=411
-  _globals['_UPLOADRESPONSE']._serialized_end=427
-  _globals['_PREPAREREQUEST']._serialized_start=429
-  _globals['_PREPAREREQUEST']._serialized_end=551
-  _globals['_PREPARERESPONSE']._serialized_start=554
-  _globals['_PREPARERESPONSE']._serialized_end=715
-  _globals['_PROGRESS']._serialized_start=718
-  _globals['_PROGRESS']._serialized_end=894
-  _globals['_MISSINGFILES']._serialized_start=896
-  _globals['_MISSINGFILES']._serialized_end=927
-  _globals['_PREPARED']._serialized_start=929
-  _globals['_PREPARED']._serialized_end=1033
-  _globals['_GETDATASETREQUEST']._serialized_start=1035
-  _globals['_GETDATASETREQUEST']._serialized_end=1066
-  _globals['_GETDATASETRESPONSE']._serialized_start=1068
-  _globals['_GETDATASETRESPONSE']._serialized_end=1128
-  _globals['_LISTDATASETSREQUEST']._serialized_start=1130
-  _globals['_LISTDATASETSREQUEST']._serialized_end=1151
-  _globals['_LISTDATASETSRESPONSE']._serialized_start=1153
-  _globals['_LISTDATASETSRESPONSE']._serialized_end=1215
-  _globals['_DELETEDATASETREQUEST']._serialized_start=1217
-  _globals['_DELETEDATASETREQUEST']._serialized_end=1268
-  _globals['_DELETEDATASETRESPONSE']._serialized_start=1270
-  _globals['_DELETEDATASETRESPONSE']._serialized_end=1337
-  _globals['_PINDATASETREQUEST']._serialized_start=1339
-  _globals['_PINDATASETREQUEST']._serialized_end=1386
-  _globals['_PINDATASETRESPONSE']._serialized_start=1388
-  _globals['_PINDATASETRESPONSE']._serialized_end=1448
-  _globals['_COLLECTGARBAGEREQUEST']._serialized_start=1450
-  _globals['_COLLECTGARBAGEREQUEST']._serialized_end=1511
-  _globals['_COLLECTGARBAGERESPONSE']._serialized_start=1513
-  _globals['_COLLECTGARBAGERESPONSE']._serialized_end=1616
-  _globals['_LISTPRESETSREQUEST']._serialized_start=1618
-  _globals['_LISTPRESETSREQUEST']._serialized_end=1651
-  _globals['_LISTPRESETSRESPONSE']._serialized_start=1653
-  _globals['_LISTPRESETSRESPONSE']._serialized_end=1713
-  _globals['_PRESET']._serialized_start=1716
-  _globals['_PRESET']._serialized_end=1902
+  _globals['_UPLOADREQUEST']._serialized_end=428
+  _globals['_UPLOADRESPONSE']._serialized_start=430
+  _globals['_UPLOADRESPONSE']._serialized_end=446
+  _globals['_PREPAREREQUEST']._serialized_start=448
+  _globals['_PREPAREREQUEST']._serialized_end=570
+  _globals['_PREPARERESPONSE']._serialized_start=573
+  _globals['_PREPARERESPONSE']._serialized_end=734
+  _globals['_PROGRESS']._serialized_start=737
+  _globals['_PROGRESS']._serialized_end=913
+  _globals['_MISSINGFILES']._serialized_start=915
+  _globals['_MISSINGFILES']._serialized_end=946
+  _globals['_PREPARED']._serialized_start=948
+  _globals['_PREPARED']._serialized_end=1052
+  _globals['_GETDATASETREQUEST']._serialized_start=1054
+  _globals['_GETDATASETREQUEST']._serialized_end=1085
+  _globals['_GETDATASETRESPONSE']._serialized_start=1087
+  _globals['_GETDATASETRESPONSE']._serialized_end=1147
+  _globals['_LISTDATASETSREQUEST']._serialized_start=1149
+  _globals['_LISTDATASETSREQUEST']._serialized_end=1170
+  _globals['_LISTDATASETSRESPONSE']._serialized_start=1172
+  _globals['_LISTDATASETSRESPONSE']._serialized_end=1234
+  _globals['_DELETEDATASETREQUEST']._serialized_start=1236
+  _globals['_DELETEDATASETREQUEST']._serialized_end=1287
+  _globals['_DELETEDATASETRESPONSE']._serialized_start=1289
+  _globals['_DELETEDATASETRESPONSE']._serialized_end=1356
+  _globals['_PINDATASETREQUEST']._serialized_start=1358
+  _globals['_PINDATASETREQUEST']._serialized_end=1405
+  _globals['_PINDATASETRESPONSE']._serialized_start=1407
+  _globals['_PINDATASETRESPONSE']._serialized_end=1467
+  _globals['_COLLECTGARBAGEREQUEST']._serialized_start=1469
+  _globals['_COLLECTGARBAGEREQUEST']._serialized_end=1530
+  _globals['_COLLECTGARBAGERESPONSE']._serialized_start=1532
+  _globals['_COLLECTGARBAGERESPONSE']._serialized_end=1635
+  _globals['_LISTPRESETSREQUEST']._serialized_start=1637
+  _globals['_LISTPRESETSREQUEST']._serialized_end=1670
+  _globals['_LISTPRESETSRESPONSE']._serialized_start=1672
+  _globals['_LISTPRESETSRESPONSE']._serialized_end=1732
+  _globals['_PRESET']._serialized_start=1735
+  _globals['_PRESET']._serialized_end=1921
 # @@protoc_insertion_point(module_scope)

@@ -38,16 +38,18 @@ class Dataset(_message.Message):
     def __init__(self, id: _Optional[str] = ..., digest: _Optional[str] = ..., num_rows: _Optional[int] = ..., size_bytes: _Optional[int] = ..., last_used: _Optional[float] = ..., pinned: bool = ..., manifest_json: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., tags: _Optional[_Mapping[str, str]] = ..., permanent: bool = ...) -> None: ...
 
 class UploadRequest(_message.Message):
-    __slots__ = ("digest", "size", "data", "resumes")
+    __slots__ = ("digest", "size", "data", "resumes", "withdrawn")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     RESUMES_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
     digest: str
     size: int
     data: bytes
     resumes: bool
-    def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ..., resumes: bool = ...) -> None: ...
+    withdrawn: bool
+    def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ..., resumes: bool = ..., withdrawn: bool = ...) -> None: ...
 
 class UploadResponse(_message.Message):
     __slots__ = ()

@@ -21,7 +21,7 @@ class Turn:
         self.ended = asyncio.Event()
         self.overtaken = False
         self.overtakes = list(slow_senders)
-        self.file: Path | None = None  # Its bytes so far, while another sender may use them.
+        self.file: Path | None = None  # Its bytes so far, unless they are of no use to others.
         # If the link itself is slow, more senders only make it slower. So each is given longer.
         self._patience = _PATIENCE_SECONDS * (1 + len(slow_senders))
         self._due = math.inf

@@ -86,25 +86,25 @@ class UploadRpcs:
         uploads, likeness = self._cache.uploads, _likeness(first)
         start = uploads.path_of_start(likeness)
         async with closed_in_thread(uploads.receive()) as incoming:
-            resumed, digest, can_write = 0, None, True
+            resumed, digest, turn.file = 0, None, incoming.path
             self._sizes[incoming] = first.size
             try:
                 if likeness and first.resumes:
                     others = [slow.file for slow in turn.overtakes if slow.file]
                     await asyncio.to_thread(incoming.go_on_from, start, others)
-                resumed, turn.file = incoming.size, incoming.path
+                resumed = incoming.size
                 await self._cache.free_disk(sum(n - each.size for each, n in self._sizes.items()))
                 await context.send_initial_metadata([(RECEIVED_HEADER, str(resumed))])
                 digest = await self._copy(first, rest, turn, incoming)
             except OSError:
-                can_write = False
+                turn.file = None
                 raise
             finally:
                 del self._sizes[incoming]
                 whole = incoming.size == first.size and digest is not None
                 stored = first.digest and uploads.path(first.digest).exists()
                 needless = whole or stored or turn.overtaken or incoming.size <= HEAD_BYTES
-                if likeness and can_write and not needless:
+                if likeness and turn.file and not needless:
                     incoming.set_aside(start)
                     await self._cache.count_upload(incoming.size)
             if digest is None:
@@ -128,11 +128,14 @@ class UploadRpcs:
         turn: Turn,
         incoming: Incoming,
     ) -> str | None:
-        """Writes what is sent. Returns the digest that was given, or None if the file is here."""
+        """Writes what is sent. Returns the digest that was given, or None if nothing is wanted."""
         digest = first.digest
         piece: pb.UploadRequest | None = pb.UploadRequest() if incoming.size else first
         while piece is not None:
             data, digest = piece.data, digest or piece.digest
+            if piece.withdrawn:
+                turn.file = None
+                return None
             if turn.overtaken and digest and self._cache.uploads.path(digest).exists():
                 return None
             turn.received(incoming.size + len(data))
