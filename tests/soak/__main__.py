@@ -26,6 +26,7 @@ from pathlib import Path
 import psutil
 
 import calibfeed
+from harness.jobs import python_hook
 from harness.server import Server
 from soak import callers, faults, parts
 from soak.jobs import JOBS, Jobs
@@ -34,6 +35,8 @@ MIB = 2**20
 CACHE_SIZE = 12 * MIB
 LEVEL = 1.10
 HUNG_SECONDS = 120
+# So that the samples show the memory in use, and not how long ago free memory was given back.
+TRIM_OFTEN = "from calibfeed_server.runtime import allocator; allocator._TRIM_SECONDS = 1"
 EVENTS = {"build_finished": "builds", "evicted": "evictions", "table_damaged": "damaged tables"}
 EVENTS |= {"worker_frozen": "frozen workers replaced", "lease_taken_over": "builds taken over"}
 
@@ -44,7 +47,8 @@ class Soak:
         self.jobs = Jobs(folder)
         flags = {"cache_dir": folder / "cache", "cache_size": CACHE_SIZE, "job_idle_seconds": 120}
         flags |= {**callers.FLAGS, "frozen_seconds": parts.FROZEN_SECONDS}
-        self.steady = Server(folder / "steady", workers=1, **flags)
+        hook = python_hook(folder / "hook", TRIM_OFTEN)
+        self.steady = Server(folder / "steady", workers=1, env=hook, **flags)
         self.victim = Server(folder / "victim", **flags)
         self.servers = [self.steady, self.victim]
         self.stop = threading.Event()

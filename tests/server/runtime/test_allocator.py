@@ -21,7 +21,9 @@ from calibfeed_server.runtime.allocator import keep_freed_memory
 
 def faults(messages):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    held = [b"x" * 2**20 for _ in range(messages)]
+    held = [None] * messages  # A list that grew would leave small pieces between the messages.
+    for number in range(messages):
+        held[number] = b"x" * 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
 keep_freed_memory()
