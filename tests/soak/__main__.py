@@ -33,7 +33,8 @@ from soak.jobs import JOBS, Jobs
 
 MIB = 2**20
 CACHE_SIZE = 12 * MIB
-LEVEL = 1.10
+# The memory that is allowed in the end. In the first minutes the server's caches are still filling.
+LEVEL, EARLY_LEVEL, SETTLED_SECONDS = 1.10, 1.30, 480
 HUNG_SECONDS = 120
 # So that the samples show the memory in use, and not how long ago free memory was given back.
 TRIM_OFTEN = "from calibfeed_server.runtime import allocator; allocator._TRIM_SECONDS = 1"
@@ -131,13 +132,16 @@ def main():
     print(f"no wrong batch, no row lost or repeated, no job over {soak.longest_job + 1:.0f} s")
     for name, number in [*sorted(soak.faults.items()), *sorted(counts.items())]:
         print(f"{name.replace('_', ' '):32}{number:>10,}")
-    for name, samples in soak.memory.items():
-        quarter = len(samples) // 4
+    server, worker = soak.memory["server"], soak.memory["worker"]
+    quarter, level = len(server) // 4, LEVEL if seconds > SETTLED_SECONDS else EARLY_LEVEL
+    levels = {
+        "server": (*(statistics.median(server[n * quarter :][:quarter]) for n in (1, 3)), level),
         # A worker that has replaced another is small until its first text.
-        usual = max if name == "worker" else statistics.median
-        early, late = (usual(samples[n * quarter :][:quarter]) for n in (1, 3))
-        print(f"{name + ', MiB':32}{early:10.1f} in the second quarter, {late:.1f} in the last")
-        problems += [f"the {name}'s memory grew"] * (late > early * LEVEL)
+        "worker": (max(worker[: 2 * quarter]), max(worker[2 * quarter :]), LEVEL),
+    }
+    for name, (early, late, most) in levels.items():
+        print(f"{name + ', MiB':32}{early:10.1f} in the first half, {late:.1f} in the end")
+        problems += [f"the {name}'s memory grew"] * (late > early * most)
     problems += ["the cache is above its limit"] * (used > CACHE_SIZE)
     problems += ["a damaged table"] * bool(counts["damaged tables"])
     problems += ["no live table was written"] * (not counts["live tables on both"])
