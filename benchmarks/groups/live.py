@@ -27,8 +27,10 @@ def measure(run: Run) -> Iterator[Row]:
             ours = _rates("calibfeed", side)
             client = calibfeed.Client(server.address)
             rows = [_waiting(client, run), _growing(client, run)]
+        relay = _rates("a bare relay", program("with_bare_relay", job | {"folder": folder}, folder))
         other = None if run.quick else _rates("TransferQueue", _transfer_queue(job, folder))
     yield Row("Two producers and two readers", ours, other, bound=5)
+    yield Row("The same through gRPC and the disk alone", relay, other)
     yield from rows
 
 

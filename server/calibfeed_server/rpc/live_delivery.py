@@ -13,7 +13,13 @@ from calibfeed.v1 import fetch_pb2
 from calibfeed_server.runtime import metrics
 from calibfeed_server.serving.claiming import Claiming, make_ask
 from calibfeed_server.serving.gathering import Sizes
-from calibfeed_server.serving.live import LiveReader, claimed_part, full_batches, strided_part
+from calibfeed_server.serving.live import (
+    LiveReader,
+    claimed_part,
+    full_batches,
+    strided_need,
+    strided_part,
+)
 from calibfeed_server.serving.shares import Share
 from calibfeed_server.store.live.table import LiveTable
 
@@ -52,29 +58,25 @@ class LiveFetch:
     async def _strided(self, position: Position) -> AsyncIterator[bytes]:
         table, plan, asked = self.table, self.plan, self.request.max_batches
         stop = position.step + asked if asked else None
-        while position.step != stop:
-            version, ended = table.version, table.ended
+        while position.step != stop and await self.reader.wait_for(strided_need(plan, position)):
             most = max(1, _ROWS_AT_ONCE // plan.batch_size)
             most = most if stop is None else min(most, stop - position.step)
-            share = strided_part(plan, position, most, table.num_rows, ended)
-            if len(share.rows):
-                async for message in self._send(share):
-                    yield message
-                position = replace(position, step=position.step + plan.batches(len(share.rows)))
-            elif ended:
+            share = strided_part(plan, position, most, table.num_rows, table.ended)
+            if not len(share.rows):
                 return
-            elif not await self.reader.wait_beyond(version):
-                break
+            async for message in self._send(share):
+                yield message
+            position = replace(position, step=position.step + plan.batches(len(share.rows)))
         yield _MORE
 
     async def _claimed(self, position: Position) -> AsyncIterator[bytes]:
         table, plan, request = self.table, self.plan, self.request
         while True:
-            version, ended, full = table.version, table.ended, full_batches(plan, table)
+            ended, full = table.ended, full_batches(plan, table)
             terms = (table.id, live_digest(table.id), full)
             ask = make_ask(plan, position, request.max_batches, request.job_token, *terms)
-            grant = await self.claiming.claim(ask)
-            if grant.batches or ended or not await self.reader.wait_beyond(version):
+            grant, one_more = await self.claiming.claim(ask), (full + 1) * plan.batch_size
+            if grant.batches or ended or not await self.reader.wait_for(one_more):
                 break
         if grant.batches and grant.batches[-1] >= full:  # Claimed through a server that knew more.
             await table.refresh()

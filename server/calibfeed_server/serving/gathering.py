@@ -69,6 +69,11 @@ def gather(
         start, room = stop, sizes.most
 
 
+def columns_read(extras: Collection[str]) -> set[str]:
+    """The columns that `gather` looks at, of those that a table may have."""
+    return {"input_ids", "loss_mask", PACKED} | {"segments"}.intersection(extras)
+
+
 def _whole_batches(start: int, ends: Indexes, room: int, batch_size: int, total: int) -> int:
     """The place in the share after the last whole batch that fits in `room` bytes."""
     stop = start + int(ends.searchsorted(room, "right"))

@@ -10,7 +10,7 @@ from calibfeed.contract.errors import Unavailable
 from calibfeed.contract.plan import Plan, Position
 from calibfeed.contract.wire.blocks import Block, Tensor
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.serving.gathering import Sizes, gather
+from calibfeed_server.serving.gathering import Sizes, columns_read, gather
 from calibfeed_server.serving.shares import Indexes, Share
 from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.live.tables import LiveTables
@@ -31,6 +31,12 @@ def strided_part(plan: Plan, position: Position, most: int, rows: int, ended: bo
     return Share(chosen, int((places >= own).sum()))
 
 
+def strided_need(plan: Plan, position: Position) -> int:
+    """How many rows an open table needs before `strided_part` has the batch at `position`."""
+    later_ranks = 0 if plan.tail == "drop" else plan.dp_size - 1 - plan.dp_rank
+    return position.row_offset + (position.step + 1) * plan.batch_size * plan.dp_size - later_ranks
+
+
 def full_batches(plan: Plan, table: LiveTable) -> int:
     """How many batches a dynamic job may claim now. A short one waits for the end."""
     return plan.batches(table.num_rows) if table.ended else table.num_rows // plan.batch_size
@@ -49,18 +55,18 @@ class LiveReader:
         self._live = live
         self._table = table
 
-    async def wait_beyond(self, version: int) -> bool:
-        """Waits for a put or the end. False if the call should end, and the caller ask again.
+    async def wait_for(self, rows: int) -> bool:
+        """Waits for so many rows, or the end. False if the call should end and be made again.
 
         That is after a heartbeat's time, since proxies cut a silent call, and when draining.
         """
         table, idle = self._table, self._settings.live_idle_seconds
         until = time.monotonic() + self._settings.heartbeat_seconds
-        while table.version == version:
+        while not table.reaches(rows):
             if self._live.draining or (left := until - time.monotonic()) <= 0:
                 return False
-            await table.wait(min(left, table.written_at + idle - time.time()))
-            if table.version == version and time.time() - table.written_at >= idle:
+            await table.wait(rows, min(left, table.written_at + idle - time.time()))
+            if not table.reaches(rows) and time.time() - table.written_at >= idle:
                 raise Unavailable(
                     f"Nobody has written to the live table {table.terms['name']!r} for {idle:g} s "
                     f"(--live-idle-seconds), and it is not sealed. Its {table.num_rows:,} rows "
@@ -76,9 +82,10 @@ class LiveReader:
         row_bytes = table.size // max(table.num_rows, 1) + 1
         at_once = max(1, sizes.most // row_bytes // batch_size) * batch_size
         vocab_size = table.terms["model"]["vocab_size"]
+        columns = columns_read(extras)
         for start in range(0, len(share.rows), at_once):
             part = share.part(start, start + at_once)
-            async with self._live.rows.taking(table, part.rows) as (rows, places):
+            async with self._live.rows.taking(table, part.rows, columns) as (rows, places):
                 own, sent = replace(part, rows=places), 0
                 for block in rows.guarded(gather(rows, own, batch_size, extras, vocab_size, sizes)):
                     numbers = part.rows[sent : (sent := sent + block.rows)]

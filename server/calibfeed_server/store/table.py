@@ -172,10 +172,22 @@ class Rows:
         self.input_ids = columns["input_ids"]
         self.loss_mask = columns.get("loss_mask")
         self.packed = columns[PACKED] if has_tensors else None
-        self.segments = columns["segments"]
-        self.record_files = columns["record_files"]
-        self.record_indexes = columns["record_indexes"]
         self.source = source
+        self._columns = columns
+
+    # A live table's rows are copied for each reader, without those of these that it has no use for.
+
+    @property
+    def segments(self) -> Ragged:
+        return self._columns["segments"]
+
+    @property
+    def record_files(self) -> Ragged:
+        return self._columns["record_files"]
+
+    @property
+    def record_indexes(self) -> Ragged:
+        return self._columns["record_indexes"]
 
     def guarded(self, messages: Iterator[T]) -> Iterator[T]:
         """Passes on messages made from these rows. Rows in memory need no guard."""

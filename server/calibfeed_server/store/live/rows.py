@@ -3,7 +3,7 @@
 import asyncio
 import bisect
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from typing import Any
 
 import numpy as np
@@ -34,9 +34,14 @@ class PartRows:
         self._loading: dict[tuple[str, int], asyncio.Future[memoryview | None]] = {}
 
     @contextlib.asynccontextmanager
-    async def taking(self, table: LiveTable, rows: Indexes) -> AsyncIterator[tuple[Rows, Indexes]]:
-        """Something that holds these rows of the table, and their places in it."""
-        if not table.sealed_as and (found := await self._from_parts(table, rows)):
+    async def taking(
+        self, table: LiveTable, rows: Indexes, names: Collection[str] | None = None
+    ) -> AsyncIterator[tuple[Rows, Indexes]]:
+        """Something that holds these rows of the table, and their places in it.
+
+        With `names`, it need have only those columns.
+        """
+        if not table.sealed_as and (found := await self._from_parts(table, rows, names)):
             block, places = found
             columns = {
                 name: Ragged(column.values, column.starts, column.lengths)
@@ -48,19 +53,23 @@ class PartRows:
         async with self._cache.reading(table.sealed_as) as opened:
             yield opened.table, rows
 
-    async def _from_parts(self, table: LiveTable, rows: Indexes) -> tuple[RowBlock, Indexes] | None:
+    async def _from_parts(
+        self, table: LiveTable, rows: Indexes, names: Collection[str] | None
+    ) -> tuple[RowBlock, Indexes] | None:
         """Copies rows together, unless one part has them all. None if a seal took the parts."""
-        before = table.rows_before
-        first, last = (bisect.bisect(before, row) - 1 for row in (rows.min(), rows.max()))
-        numbers = np.searchsorted(before[first : last + 1], rows, "right") - 1 + first
-        runs = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(numbers)) + 1)
-        blocks = []
-        for run in runs:
-            if (part := await self._part(table, number := int(numbers[run[0]]))) is None:
+        blocks, start = [], 0
+        while start < len(rows):
+            number = bisect.bisect(table.rows_before, int(rows[start])) - 1
+            if (part := await self._part(table, number)) is None:
                 return None
-            if len(runs) == 1:
-                return part, rows - before[number]
-            blocks.append(part.take(rows[run] - before[number]))
+            if names is not None:
+                part = RowBlock({n: part.lists[n] for n in names if n in part.lists}, part.source)
+            places = rows[start:] - table.rows_before[number]
+            outside = (places < 0) | (places >= len(part))
+            if (run := int(outside.argmax()) or len(places)) == len(rows):
+                return part, places
+            blocks.append(part.take(places[:run]))
+            start += run
         return RowBlock.joined(blocks), np.arange(len(rows))
 
     async def _part(self, table: LiveTable, number: int) -> RowBlock | None:

@@ -1,7 +1,6 @@
 """One live table as this server knows it: its puts so far, and how it learns of more."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -46,16 +45,11 @@ class LiveTable:
         self._in_thread = in_thread
         self._turn = asyncio.Lock()
         self._stale = False
-        self._changed = asyncio.Event()
+        self._waiting: dict[asyncio.Future[None], int] = {}  # With the rows that each reader needs.
 
     @property
     def num_rows(self) -> int:
         return self.rows_before[-1]
-
-    @property
-    def version(self) -> int:
-        """A number that rises whenever readers have something new."""
-        return len(self.puts) + self.ended
 
     async def refresh(self) -> None:
         """Learns all that was put before this call. Raises NotFound if the table was removed."""
@@ -67,7 +61,7 @@ class LiveTable:
     async def _catch_up(self) -> None:
         started, self._stale = time.monotonic(), False
         try:
-            news: News = await self._in_thread(self.history.since, self.version)
+            news: News = await self._in_thread(self.history.since, len(self.puts) + self.ended)
         except BaseException:
             self.wake()  # The other readers must meet this too.
             raise
@@ -148,14 +142,29 @@ class LiveTable:
         self._notify()
 
     def _notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+        for woken, rows in self._waiting.items():
+            if self._stale or self.reaches(rows):
+                _resolve(woken)
 
-    async def wait(self, seconds: float) -> None:
-        """Returns when the table may have changed, or after `seconds` and a look at the shelf."""
+    def reaches(self, rows: int) -> bool:
+        """Whether the table has so many rows, or all that it will ever have."""
+        return self.ended or self.num_rows >= rows
+
+    async def wait(self, rows: int, seconds: float) -> None:
+        """Waits until the table reaches `rows`. After `seconds` or a `wake`, looks at the shelf."""
         if not self._stale:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), seconds)
-                if not self._stale:
-                    return
-        await self.refresh()
+            loop = asyncio.get_running_loop()
+            timer = loop.call_later(seconds, _resolve, woken := loop.create_future())
+            self._waiting[woken] = rows
+            try:
+                await woken
+            finally:
+                timer.cancel()
+                del self._waiting[woken]
+        if not self.reaches(rows):
+            await self.refresh()
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
