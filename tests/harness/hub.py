@@ -52,7 +52,7 @@ class Hub(WebServer):
 
     def page(self, asked):
         match = re.fullmatch(
-            r"(?:/api)?/(?:datasets|models)/([^/]+/[^/]+)"
+            r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)"
             r"(?:/(resolve|revision|tree|paths-info)/(refs/convert/parquet|[^/]+)/?(.*))?",
             asked.path,
         )

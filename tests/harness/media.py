@@ -37,10 +37,10 @@ def processor(name):
     return AutoProcessor.from_pretrained(name)
 
 
-def _tokenizer(tokens, **options):
+def _tokenizer(tokens, base=SMOL, **options):
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(SMOL, extra_special_tokens=tokens, **options)
+    return AutoTokenizer.from_pretrained(base, extra_special_tokens=tokens, **options)
 
 
 def _saved(kind, folder, *parts, media, **options):
@@ -53,14 +53,14 @@ def _saved(kind, folder, *parts, media, **options):
     return made
 
 
-def qwen_vl(folder):
+def qwen_vl(folder, base=SMOL):
     """It concatenates patches, and has a tensor with a value for each token."""
     from transformers import Qwen2VLProcessor
 
     tokens = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
     parts = (
         pillow_processor("Qwen2VLImageProcessor")(),
-        _tokenizer(tokens, padding_side="left"),
+        _tokenizer(tokens, base, padding_side="left"),
         None,
     )
     return _saved(Qwen2VLProcessor, folder, *parts, media="".join(tokens[:3]))

@@ -11,9 +11,17 @@ import pytest
 import calibfeed
 from harness.hub import parquet_bytes
 from harness.jobs import rows_of
+from harness.media import chat, picture, qwen_vl, shown
 from harness.ray_cluster import HEAD
 from harness.server import wait_for
-from harness.traced_builds import contents, in_order, numbered_rows, numbered_texts, random_recipes
+from harness.traced_builds import (
+    contents,
+    in_order,
+    numbered_rows,
+    numbered_texts,
+    random_recipes,
+    write_lines,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -39,8 +47,7 @@ def publish(site, name, files):
 
 def test_bytes_and_report_are_those_of_a_local_build(site, servers, tmp_path):
     """The files are the caller's, so they reach the workers through Ray."""
-    recipes = random_recipes(tmp_path, site.tokenizer, 5)
-    for recipe in (recipes[1], recipes[4]):  # Mixes with `dedupe`; one has masks, and one packs.
+    for recipe in random_recipes(tmp_path, site.tokenizer, 6):
         expected, started = prepare(servers.local, recipe), time.time()
         assert prepare(servers.on_node, recipe) == expected
         mapped = site.trace.mapped(recipe.seed, started)
@@ -48,6 +55,17 @@ def test_bytes_and_report_are_those_of_a_local_build(site, servers, tmp_path):
         assert {site.trace.loads()[each.pid] for each in mapped} == {1}
     libraries = psutil.Process(servers.on_node.process.pid).memory_maps()
     assert not [each.path for each in libraries if "/site-packages/ray/" in each.path]
+
+
+def test_images_reach_the_workers_and_give_the_same_table(site, servers, tmp_path):
+    qwen_vl(tmp_path / "processor", site.tokenizer)
+    for number in range(6):
+        picture(number, 48, 48).save(tmp_path / f"{number}.png")
+    chats = [{"messages": chat([shown(f"{n}.png"), "w1"], [" w2 "])} for n in range(6)]
+    recipe = in_order(write_lines(tmp_path / "chats.jsonl", chats), tmp_path / "processor", 17)
+    expected, started = prepare(servers.local, recipe), time.time()
+    assert prepare(servers.on_node, recipe) == expected
+    assert [bool(each.node) for each in site.trace.mapped(17, started)] == [True] * 6
 
 
 def test_workers_read_shards_with_their_own_credentials_and_get_no_secret(site, servers):
@@ -70,6 +88,14 @@ def test_workers_read_shards_with_their_own_credentials_and_get_no_secret(site, 
     assert b'"w199"' in sent, "the tap sees the tokenizer go by"
     for secret in ("hf_of_the_server", "the-admins-token", site.env["AWS_SECRET_ACCESS_KEY"]):
         assert secret.encode() not in sent
+
+
+def test_workers_download_a_tokenizer_with_their_own_token(site, servers):
+    publish(site, "org/words", {file.name: file.read_bytes() for file in site.tokenizer.iterdir()})
+    table = calibfeed.Client(servers.on_node.address).prepare(in_order(site.texts, "org/words", 18))
+    assert rows_of(table) == numbered_rows(2000)
+    assert {bool(each.node) for each in site.trace.mapped(18)} == {True}
+    assert site.nodes_hub.bytes_sent("/tokenizer.json")
 
 
 def test_workers_keep_to_the_servers_limits_and_allow_list(site, servers):
