@@ -28,6 +28,7 @@ def install():
     from calibfeed_server.builds.executors import parallel
     from calibfeed_server.pipeline import mapping, plan
     from calibfeed_server.pipeline.tokenizer import loading
+    from calibfeed_server.runtime.thread_pools import POOLS
 
     plan.CHUNK_RECORDS = CHUNK_RECORDS
     parallel._WORTH_FORKING_SECONDS /= 4  # As chunks are small here, so is the work that pays.
@@ -66,7 +67,7 @@ def install():
             seed=self.plan.recipe.seed, number=chunk.number, helper=helper, started=started,
             ended=time.time(), threads=len(os.listdir("/proc/self/task")),
             node=os.environ.get("TEST_NODE"), mismatched=encoder.mismatched,
-            memory=psutil.Process().memory_info().rss / 1024**2,
+            memory=psutil.Process().memory_info().rss / 1024**2, resting=POOLS.resting,
         )
         return mapped
 
@@ -88,6 +89,7 @@ class Mapping(NamedTuple):
     node: str | None  # Of Ray's.
     mismatched: bool
     memory: float  # Of the process, in MiB.
+    resting: bool  # Whether its thread pools were.
 
 
 class Trace:

@@ -14,6 +14,8 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+from calibfeed_server.runtime.thread_pools import POOLS
+
 log = logging.getLogger(__name__)
 
 
@@ -40,9 +42,7 @@ def fork(work: Callable[[], object]) -> int:
         gc.freeze()  # The parent's garbage is the parent's to close, and its pages stay shared.
         for file in list(_private):
             file.close()
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)
+        POOLS.lose()
         if web := sys.modules.get("calibfeed_server.sources.kinds.web"):
             web._client.cache_clear()  # Its connections are the parent's.
         work()

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from calibfeed_server.builds import forking
+from calibfeed_server.runtime.thread_pools import POOLS
 
 ORDER_BYTES = 4  # An order is a number of cores, or else comes with the two sockets of a copy.
 _PROGRESS_SECONDS = 0.1
@@ -32,10 +33,15 @@ class ServerLink:
     """What a task gets of the server. Calling it reports progress."""
 
     def __init__(
-        self, answers: io.RawIOBase, orders: socket.socket, serve_copy: Callable[[int, int], None]
+        self,
+        answers: io.RawIOBase,
+        orders: socket.socket,
+        serve_copy: Callable[[int, int], None],
+        all_cores: int,
     ) -> None:
         """`serve_copy` is a copy's whole life. It takes the sockets for its tasks and orders."""
         self.cores = 1  # This worker's share of the server's.
+        self._all_cores = all_cores
         self.orders = forking.private(orders)
         self._answers = forking.private(answers)
         self._serve_copy = serve_copy
@@ -72,6 +78,7 @@ class ServerLink:
                     self._copy(*sockets)
                 else:
                     self.cores = int.from_bytes(order[0], "little")
+        POOLS.rest(self.cores < self._all_cores)
 
     def _copy(self, tasks: int, orders: int) -> None:
         def serve() -> None:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from calibfeed_server.builds import forking, frames
 from calibfeed_server.builds.server_link import ServerLink, end_without_server
+from calibfeed_server.runtime.resources import available_cores
 
 if TYPE_CHECKING:
     from calibfeed_server.sources.access import Access
@@ -41,7 +42,8 @@ def _tasks_from(descriptor: int) -> Tasks:
 
 def _link(answers: int, orders: int, access: "Access") -> ServerLink:
     serve_copy = functools.partial(_serve_copy, access)
-    return ServerLink(io.FileIO(answers, "w"), socket.socket(fileno=orders), serve_copy)
+    cores = access.settings.cores or available_cores()
+    return ServerLink(io.FileIO(answers, "w"), socket.socket(fileno=orders), serve_copy, cores)
 
 
 def _serve_copy(access: "Access", tasks: int, orders: int) -> NoReturn:

@@ -1,6 +1,7 @@
 """Encoding with fastokens, for as long as it agrees with transformers."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from calibfeed_server.pipeline.items import Ids
 from calibfeed_server.pipeline.tokenizer.agreement import Agreement, Encode, Verdict
+from calibfeed_server.runtime.thread_pools import POOLS
 
 PROBES = (
     "Hello, world! It's 2,048 o'clock; WE'LL see.",
@@ -66,6 +68,10 @@ class FastEngine:
 
     def _encode_flat(self, texts: Sequence[str]) -> tuple[Ids, list[int]] | None:
         with _ignoring_refusal():
+            if POOLS.resting and len(texts) > 1:  # Any two texts would wake the engine's threads.
+                each = [self._engine.encode_batch_flat([text])[0] for text in texts]
+                ends = itertools.accumulate((len(own) // 4 for own in each), initial=0)
+                return np.frombuffer(b"".join(each), "<i4"), list(ends)
             ids, bounds = self._engine.encode_batch_flat(list(texts)) if texts else (b"", b"")
             return np.frombuffer(ids, "<i4"), np.frombuffer(bounds, "<u8").tolist()
         return None

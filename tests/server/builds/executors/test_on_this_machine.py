@@ -194,6 +194,19 @@ def test_two_builds_divide_the_cores(start_server, trace, texts, tokenizer):
     assert widths == [2, 2]
 
 
+def test_a_build_uses_threads_only_while_it_has_all_cores(client, trace, texts, tokenizer):
+    """These builds are too small for copies, so each is mapped by its own worker."""
+    with ThreadPoolExecutor() as threads:
+        for seed, rows in ((121, 400), (122, 200)):
+            trace.order(seed, sleep=0.6)
+            threads.submit(client.prepare, in_order(texts, tokenizer, seed, num_samples=rows))
+            trace.wait_for_chunks(seed, 1)
+    client.prepare(in_order(texts, tokenizer, 123, num_samples=1))
+    first, *later = (each.resting for each in trace.mapped(121))
+    assert not first and any(later)
+    assert [each.resting for each in trace.mapped(123)] == [False]
+
+
 def test_a_build_that_stalls_is_killed_with_its_helpers(start_server, trace, texts, tokenizer):
     server = start_server(env=trace.env, cores=2, max_stall_seconds=15)
     trace.order(117, hang=9, **COSTLY)
