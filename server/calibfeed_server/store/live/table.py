@@ -143,8 +143,8 @@ class LiveTable:
 
     def _notify(self) -> None:
         for woken, rows in self._waiting.items():
-            if self._stale or self.reaches(rows):
-                _resolve(woken)
+            if (self._stale or self.reaches(rows)) and not woken.done():
+                woken.set_result(None)
 
     def reaches(self, rows: int) -> bool:
         """Whether the table has so many rows, or all that it will ever have."""
@@ -153,18 +153,12 @@ class LiveTable:
     async def wait(self, rows: int, seconds: float) -> None:
         """Waits until the table reaches `rows`. After `seconds` or a `wake`, looks at the shelf."""
         if not self._stale:
-            loop = asyncio.get_running_loop()
-            timer = loop.call_later(seconds, _resolve, woken := loop.create_future())
+            woken = asyncio.get_running_loop().create_future()
             self._waiting[woken] = rows
             try:
-                await woken
+                await asyncio.wait([woken], timeout=seconds)
             finally:
-                timer.cancel()
                 del self._waiting[woken]
-        if not self.reaches(rows):
-            await self.refresh()
-
-
-def _resolve(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
+            if woken.done() and not self._stale:  # After a `wake`, one reader looks for all.
+                return
+        await self.refresh()

@@ -1,0 +1,54 @@
+import asyncio
+
+from calibfeed_server.store.live.history import History
+from calibfeed_server.store.live.parts import Put
+from calibfeed_server.store.live.shelves import FolderShelf
+from calibfeed_server.store.live.table import LiveTable
+from calibfeed_server.store.live.wakeups import PipeWakeups
+
+TERMS = {"name": "rows", "created": 0}
+
+
+def opened(folder, calls):
+    """The table as one server knows it. `calls` gets the names of its calls to the shelf."""
+
+    async def in_thread(work, *arguments):
+        calls.append(work.__name__)
+        return await asyncio.to_thread(work, *arguments)
+
+    (history := History(FolderShelf(folder), "0" * 32)).begin(TERMS, {})
+    return LiveTable(history, TERMS, PipeWakeups(folder), in_thread)
+
+
+async def put(table, key, rows):
+    await table.add(Put(key, 0, {"rows": rows, "rows_read": rows}), b"", lambda: None)
+
+
+async def until_it_has(table, rows):
+    while not table.reaches(rows):
+        await table.wait(rows, 60)
+
+
+def test_a_put_wakes_only_the_readers_whose_rows_it_completes(tmp_path):
+    async def scenario():
+        table = opened(tmp_path, [])
+        few, many = (asyncio.create_task(table.wait(rows, 60)) for rows in (2, 5))
+        await put(table, "first", 2)
+        await put(table, "second", 2)
+        assert few.done() and not many.done()
+        await table.add(Put(None, 0), b"", lambda: None)
+        await asyncio.wait_for(many, 30)
+
+    asyncio.run(scenario())
+
+
+def test_one_look_at_the_shelf_tells_all_readers_of_another_servers_put(tmp_path):
+    async def scenario():
+        ours, theirs = opened(tmp_path, calls := []), opened(tmp_path, [])
+        readers = asyncio.gather(*(until_it_has(ours, 3) for _ in range(10)))
+        await put(theirs, "first", 3)
+        ours.wake()
+        await asyncio.wait_for(readers, 30)
+        assert calls == ["since"]
+
+    asyncio.run(scenario())
