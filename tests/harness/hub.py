@@ -52,7 +52,8 @@ class Hub(WebServer):
 
     def page(self, asked):
         match = re.fullmatch(
-            r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)"
+            # Only the address of a model's file names no kind.
+            r"(?:(?:/api)?/(?:datasets|models)|(?=/[^/]+/[^/]+/resolve/))/([^/]+/[^/]+)"
             r"(?:/(resolve|revision|tree|paths-info)/(refs/convert/parquet|[^/]+)/?(.*))?",
             asked.path,
         )

@@ -89,7 +89,7 @@ class Mapping(NamedTuple):
     node: str | None  # Of Ray's.
     mismatched: bool
     memory: float  # Of the process, in MiB.
-    resting: bool  # Whether its thread pools were.
+    resting: bool  # Whether the process kept its thread pools idle.
 
 
 class Trace:

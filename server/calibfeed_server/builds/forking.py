@@ -42,7 +42,7 @@ def fork(work: Callable[[], object]) -> int:
         gc.freeze()  # The parent's garbage is the parent's to close, and its pages stay shared.
         for file in list(_private):
             file.close()
-        POOLS.lose()
+        POOLS.after_fork()
         if web := sys.modules.get("calibfeed_server.sources.kinds.web"):
             web._client.cache_clear()  # Its connections are the parent's.
         work()

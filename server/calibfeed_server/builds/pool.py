@@ -9,7 +9,6 @@ from calibfeed_server.builds.single_flight import Report
 from calibfeed_server.builds.worker_handle import Job, Worker
 from calibfeed_server.builds.worker_handle import WorkerDied as WorkerDied
 from calibfeed_server.runtime import failures
-from calibfeed_server.runtime.resources import available_cores
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.local.disk import DiskFull
 
@@ -21,7 +20,7 @@ class Pool:
         if settings.ray_address:
             failures.require("ray", "ray", "--ray-address")
         self._settings = settings
-        self._cores = settings.cores or available_cores()
+        self._cores = settings.build_cores
         self._idle: list[Worker] = []
         self._busy: list[Worker] = []  # The one that started first comes first.
         self._needing_torch: set[str] = set()  # Keys of tokenizers; see `hidden_torch`.

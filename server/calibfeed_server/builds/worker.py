@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, NoReturn
 
 from calibfeed_server.builds import forking, frames
 from calibfeed_server.builds.server_link import ServerLink, end_without_server
-from calibfeed_server.runtime.resources import available_cores
 
 if TYPE_CHECKING:
     from calibfeed_server.sources.access import Access
@@ -42,7 +41,7 @@ def _tasks_from(descriptor: int) -> Tasks:
 
 def _link(answers: int, orders: int, access: "Access") -> ServerLink:
     serve_copy = functools.partial(_serve_copy, access)
-    cores = access.settings.cores or available_cores()
+    cores = access.settings.build_cores
     return ServerLink(io.FileIO(answers, "w"), socket.socket(fileno=orders), serve_copy, cores)
 
 

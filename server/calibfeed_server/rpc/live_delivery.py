@@ -17,7 +17,7 @@ from calibfeed_server.serving.live import (
     LiveReader,
     claimed_part,
     full_batches,
-    strided_need,
+    rows_for_batch,
     strided_part,
 )
 from calibfeed_server.serving.shares import Share
@@ -58,7 +58,7 @@ class LiveFetch:
     async def _strided(self, position: Position) -> AsyncIterator[bytes]:
         table, plan, asked = self.table, self.plan, self.request.max_batches
         stop = position.step + asked if asked else None
-        while position.step != stop and await self.reader.wait_for(strided_need(plan, position)):
+        while position.step != stop and await self.reader.wait_for(rows_for_batch(plan, position)):
             most = max(1, _ROWS_AT_ONCE // plan.batch_size)
             most = most if stop is None else min(most, stop - position.step)
             share = strided_part(plan, position, most, table.num_rows, table.ended)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import platformdirs
 
 from calibfeed.contract.errors import LimitExceeded
-from calibfeed_server.runtime.resources import memory_limit
+from calibfeed_server.runtime.resources import available_cores, memory_limit
 
 T = TypeVar("T")
 
@@ -164,6 +164,11 @@ class Settings:
             f"{what} passes the server's limit of {shown}. Ask for less, or raise "
             f"--{limit.replace('_', '-')} (CALIBFEED_{limit.upper()})."
         )
+
+    @property
+    def build_cores(self) -> int:
+        """The cores that builds share: `cores`, or else all that this process may use."""
+        return self.cores or available_cores()
 
     def enforce(self, limit: str, value: float, what: str) -> None:
         if value > getattr(self, limit):

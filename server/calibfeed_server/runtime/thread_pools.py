@@ -12,17 +12,18 @@ _PARALLEL = "TOKENIZERS_PARALLELISM"  # `tokenizers` reads it at each call.
 
 class _Pools:
     def __init__(self) -> None:
-        self.resting = False
+        self.resting = False  # fastokens has no switch, so its caller looks at this.
         self._lost = False
         self._parallel = os.environ.get(_PARALLEL, "true")
         self._torch_threads: int | None = None
 
     def rest(self, resting: bool) -> None:
+        """Has the libraries work on the calling thread alone, or use their pools again."""
         if not self._lost:
             self.resting = resting
             self._tell_libraries(resting)
 
-    def lose(self) -> None:
+    def after_fork(self) -> None:
         """For a forked copy, which has none of its parent's threads. fastokens notices that."""
         self._lost, self.resting = True, False
         self._tell_libraries(resting=True)

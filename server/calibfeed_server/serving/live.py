@@ -31,7 +31,7 @@ def strided_part(plan: Plan, position: Position, most: int, rows: int, ended: bo
     return Share(chosen, int((places >= own).sum()))
 
 
-def strided_need(plan: Plan, position: Position) -> int:
+def rows_for_batch(plan: Plan, position: Position) -> int:
     """How many rows an open table needs before `strided_part` has the batch at `position`."""
     later_ranks = 0 if plan.tail == "drop" else plan.dp_size - 1 - plan.dp_rank
     return position.row_offset + (position.step + 1) * plan.batch_size * plan.dp_size - later_ranks

@@ -175,7 +175,7 @@ class Rows:
         self.source = source
         self._columns = columns
 
-    # A live table's rows are copied for each reader, without those of these that it has no use for.
+    # These are looked up on use, since a live table's reader is given only the columns it needs.
 
     @property
     def segments(self) -> Ragged:

@@ -3,7 +3,7 @@ import random
 import numpy as np
 
 from calibfeed.contract.plan import TAILS, Plan, Position
-from calibfeed_server.serving.live import strided_need, strided_part
+from calibfeed_server.serving.live import rows_for_batch, strided_part
 from calibfeed_server.serving.shares import static_share
 
 
@@ -21,7 +21,7 @@ def test_what_is_served_while_a_table_grows_is_the_static_share_of_its_end():
             while True:
                 position = Position(step=plan.batches(len(served)), row_offset=offset)
                 part = strided_part(plan, position, rng.randint(1, 3), rows, ended)
-                assert ended or bool(len(part.rows)) == (rows >= strided_need(plan, position))
+                assert ended or bool(len(part.rows)) == (rows >= rows_for_batch(plan, position))
                 if not len(part.rows):
                     break
                 assert part.rows.max() < rows

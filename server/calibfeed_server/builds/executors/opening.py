@@ -13,7 +13,6 @@ from calibfeed_server.builds.identity import ResolvedRecipe, callers_files
 from calibfeed_server.builds.pace import Pace
 from calibfeed_server.builds.server_link import ServerLink
 from calibfeed_server.runtime.libraries import library_version, source_digest
-from calibfeed_server.runtime.resources import available_cores
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.sources.kinds.data_root import ServerFiles
 from calibfeed_server.store.digests import json_digest, signature
@@ -35,7 +34,7 @@ def open_executor(
             settings,
             kept,
             pace,
-            forks if (settings.cores or available_cores()) > 1 else None,
+            forks if settings.build_cores > 1 else None,
             ray if settings.ray_address else None,
         )
         with contextlib.closing(executor):

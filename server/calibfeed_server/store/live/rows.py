@@ -57,19 +57,19 @@ class PartRows:
         self, table: LiveTable, rows: Indexes, names: Collection[str] | None
     ) -> tuple[RowBlock, Indexes] | None:
         """Copies rows together, unless one part has them all. None if a seal took the parts."""
-        blocks, start = [], 0
-        while start < len(rows):
-            number = bisect.bisect(table.rows_before, int(rows[start])) - 1
-            if (part := await self._part(table, number)) is None:
+        before = table.rows_before
+        first, last = (bisect.bisect(before, row) - 1 for row in (rows.min(), rows.max()))
+        numbers = np.searchsorted(before[first : last + 1], rows, "right") - 1 + first
+        runs = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(numbers)) + 1)
+        blocks = []
+        for run in runs:
+            if (part := await self._part(table, number := int(numbers[run[0]]))) is None:
                 return None
             if names is not None:
                 part = RowBlock({n: part.lists[n] for n in names if n in part.lists}, part.source)
-            places = rows[start:] - table.rows_before[number]
-            outside = (places < 0) | (places >= len(part))
-            if (run := int(outside.argmax()) or len(places)) == len(rows):
-                return part, places
-            blocks.append(part.take(places[:run]))
-            start += run
+            if len(runs) == 1:
+                return part, rows - before[number]
+            blocks.append(part.take(rows[run] - before[number]))
         return RowBlock.joined(blocks), np.arange(len(rows))
 
     async def _part(self, table: LiveTable, number: int) -> RowBlock | None:

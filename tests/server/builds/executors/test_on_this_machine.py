@@ -196,11 +196,14 @@ def test_two_builds_divide_the_cores(start_server, trace, texts, tokenizer):
 
 def test_a_build_uses_threads_only_while_it_has_all_cores(client, trace, texts, tokenizer):
     """These builds are too small for copies, so each is mapped by its own worker."""
+    calls = {}
     with ThreadPoolExecutor() as threads:
         for seed, rows in ((121, 400), (122, 200)):
             trace.order(seed, sleep=0.6)
-            threads.submit(client.prepare, in_order(texts, tokenizer, seed, num_samples=rows))
+            recipe = in_order(texts, tokenizer, seed, num_samples=rows)
+            calls[rows] = threads.submit(client.prepare, recipe)
             trace.wait_for_chunks(seed, 1)
+    assert all(rows_of(call.result()) == numbered_rows(rows) for rows, call in calls.items())
     client.prepare(in_order(texts, tokenizer, 123, num_samples=1))
     first, *later = (each.resting for each in trace.mapped(121))
     assert not first and any(later)
