@@ -6,11 +6,7 @@ import gzip
 import io
 import json
 import os
-import re
-import sys
 import tarfile
-from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +16,7 @@ from click.testing import CliRunner
 import calibfeed
 from calibfeed import InvalidRequest, LimitExceeded, NotFound, Source, Unauthorized, cli
 from harness.bundles import members, packed, signed, with_files
+from harness.memory import growth_during
 from harness.server import Server, wait_for
 from harness.stored import flip_byte
 from harness.words import as_text, served_rows, word_rows
@@ -290,25 +287,13 @@ def write_large(files, path, rows, length):
     path.write_bytes(with_signed(files, "manifest.json", num_rows=rows))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 @pytest.mark.slow
 def test_neither_end_holds_a_large_table_in_memory(exported, client, far, tmp_path):
-    def private():
-        """The bytes that this process and the server hold, without pages of mapped files."""
-        texts = (Path(f"/proc/{pid}/status").read_text() for pid in ("self", far.process.pid))
-        return np.array([int(re.search(r"RssAnon:\s*(\d+)", text)[1]) * 1024 for text in texts])
-
     def there_and_back():
         client.import_table(tmp_path / "large").export(tmp_path / "again.calibfeed")
 
     write_large(members(exported[2]), tmp_path / "large", 480, 100_000)  # 183 MiB.
-    before = peak = private()
-    with ThreadPoolExecutor(1) as thread:
-        transfers = thread.submit(there_and_back)
-        while not wait([transfers], timeout=0.01).done:
-            peak = np.maximum(peak, private())
-        transfers.result()
-    assert (peak - before < 90 * MIB).all()
+    assert (growth_during(there_and_back, far) < 90 * MIB).all()
     assert (
         members(tmp_path / "again.calibfeed")["table.arrow"]
         == members(tmp_path / "large")["table.arrow"]

@@ -1,9 +1,11 @@
-"""What a build costs a real server's worker."""
+"""The memory that a build or a transfer costs real processes."""
 
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from calibfeed import Client
@@ -21,3 +23,21 @@ def peak_of_build(server, recipe):
         dataset = client.prepare(recipe)
     peak = int(re.search(r"VmHWM:\s*(\d+)", (proc / "status").read_text())[1]) / 1024
     return dataset, before, peak
+
+
+def growth_during(work, server):
+    """The most bytes that this process and the server each gain, without pages of mapped files."""
+    if sys.platform != "linux":
+        pytest.skip("peak memory is read from /proc")
+
+    def private():
+        texts = (Path(f"/proc/{pid}/status").read_text() for pid in ("self", server.process.pid))
+        return np.array([int(re.search(r"RssAnon:\s*(\d+)", text)[1]) * 1024 for text in texts])
+
+    before = peak = private()
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(work)
+        while not wait([running], timeout=0.01).done:
+            peak = np.maximum(peak, private())
+        running.result()
+    return peak - before

@@ -1,10 +1,12 @@
 import copy
+import functools
 import json
 import os
 import shlex
 
 import grpc
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from safetensors import safe_open
@@ -13,6 +15,7 @@ import calibfeed
 from calibfeed import InvalidRequest, Unavailable
 from calibfeed.inspect import exports
 from calibfeed.v1 import rows_pb2
+from harness.memory import growth_during
 from harness.models import BERT, GPT2, XLMR, reference
 from harness.server import wait_for
 from harness.tables import turns
@@ -175,6 +178,20 @@ def test_a_link_is_written_through(prepare, tmp_path):
 def test_an_unknown_format_is_refused(prepare):
     with pytest.raises(InvalidRequest, match="Did you mean 'parquet'"):
         prepare(["first"]).export("out", format="parket")
+
+
+@pytest.mark.slow
+def test_neither_end_holds_an_array_in_memory(start_server, tmp_path):
+    server, rows = start_server(), 30_000
+    ids = pa.FixedSizeListArray.from_arrays(np.arange(rows * 2048, dtype=np.int32) % 200, 2048)
+    pq.write_table(pa.table({"input_ids": ids}), source := tmp_path / "ids.parquet")
+    recipe = calibfeed.Recipe(source, tokenizer=GPT2, num_samples=None, shuffle=False)
+    dataset = calibfeed.Client(server.address).prepare(recipe)
+    for name, format in (("a.npy", None), ("a.safetensors", None), ("a.bin", "megatron")):
+        export = functools.partial(dataset.export, tmp_path / name, format=format)
+        assert (growth_during(export, server) < 60 * 1024**2).all(), name
+        assert (tmp_path / name).stat().st_size >= 2 * rows * 2048  # 117 MiB.
+        (tmp_path / name).unlink()
 
 
 @pytest.fixture
