@@ -1,5 +1,6 @@
 """A real server process on loopback."""
 
+import contextlib
 import json
 import os
 import signal
@@ -60,7 +61,16 @@ class Server:
         return self.stop(signal.SIGKILL)
 
     def workers(self):
-        return psutil.Process(self.process.pid).children()
+        """The server's children, once each runs its own program.
+
+        Until then the server waits for the child, so stopping the child would stop the server too.
+        """
+        server = psutil.Process(self.process.pid)
+        children = server.children()
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                wait_for(lambda child=child: child.cmdline() != server.cmdline())
+        return children
 
     def log(self):
         return self.log_path.read_text()
