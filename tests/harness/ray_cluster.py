@@ -56,6 +56,16 @@ class Node:
         root = psutil.Process(self._process.pid)
         return [root, *root.children(recursive=True)]
 
+    def kill_titled(self, word):
+        """Ends the node's processes that have this word in their title, and counts them."""
+        count = 0
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if word in " ".join(process.cmdline()):
+                    process.kill()
+                    count += 1
+        return count
+
     def kill(self):
         """Ends all of the node's processes at once, as a machine that fails does."""
         if self._process.poll() is None:

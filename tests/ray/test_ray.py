@@ -1,6 +1,8 @@
 """Builds on a real Ray cluster of two nodes. The last tests kill its nodes."""
 
+import gzip
 import os
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
@@ -11,9 +13,10 @@ import pytest
 import calibfeed
 from harness.hub import parquet_bytes
 from harness.jobs import rows_of
-from harness.media import chat, picture, qwen_vl, shown
+from harness.media import chat, image_bytes, picture, qwen_vl, shown
 from harness.ray_cluster import HEAD
 from harness.server import wait_for
+from harness.sources import jsonl
 from harness.traced_builds import (
     contents,
     in_order,
@@ -35,6 +38,12 @@ def shards(records, count=4):
     size = len(records) // count
     parts = (records[at : at + size] for at in range(0, len(records), size))
     return {f"{n}.parquet": parquet_bytes(part, row_group_size=100) for n, part in enumerate(parts)}
+
+
+def heavy(records):
+    """The records with a column of noise, which makes a file of them too large to fetch at once."""
+    noise = random.Random(0)
+    return [record | {"noise": noise.randbytes(1500).hex()} for record in records]
 
 
 def publish(site, name, files):
@@ -90,6 +99,51 @@ def test_workers_read_shards_with_their_own_credentials_and_get_no_secret(site, 
         assert secret.encode() not in sent
 
 
+def test_compressed_text_shards_are_read_on_the_cluster(site, servers):
+    records, (url, store) = heavy(numbered_texts(2400)), site.s3.result().new_prefix()
+    for number in range(5):
+        store.put(f"{number}.jsonl.gz", gzip.compress(jsonl(records[number::5]), 1))
+    recipe = in_order(url, site.tokenizer, 19, shuffle=True)
+    expected, started = prepare(servers.local, recipe), time.time()
+    assert prepare(servers.on_node, recipe) == expected
+    assert {bool(each.node) for each in site.trace.mapped(19, started)} == {True}
+    assert all(f"/{number}.jsonl.gz".encode() in site.nodes_s3.seen() for number in range(5))
+    assert not servers.on_node.events("helper_lost")
+
+
+def test_a_text_shard_is_downloaded_once_and_does_not_pass_the_server(site, servers):
+    data = jsonl(records := heavy(numbered_texts(2000)))
+    recipe = in_order(publish(site, "org/text", {"text.jsonl": data}), site.tokenizer, 20)
+    table = calibfeed.Client(servers.outside.address).prepare(recipe)
+    assert rows_of(table) == numbered_rows(2000)
+    assert site.nodes_hub.bytes_sent("/text.jsonl") == len(data)
+    # The server cuts its first chunk before it asks Ray, and reads a little ahead for it.
+    assert site.servers_hub.bytes_sent("/text.jsonl") < len(data) / 8
+    assert records[1000]["noise"].encode() not in site.to_ray.seen()
+
+
+def test_workers_read_images_from_shards_and_from_a_bucket(site, servers, tmp_path):
+    qwen_vl(tmp_path / "processor", site.tokenizer)
+    images = [image_bytes(picture(number, 32, 32)) for number in range(6)]
+    rows = [{"image": {"bytes": images[n % 6]}, "text": f"w{n}"} for n in range(60)]
+    on_hub = publish(site, "org/images", {"images.parquet": parquet_bytes(heavy(rows))})
+    url, store = site.s3.result().new_prefix()
+    store.put("metadata.jsonl", jsonl([{"file_name": f"{n}.png", "text": "w1"} for n in range(6)]))
+    for number, data in enumerate(images):
+        store.put(f"{number}.png", data)
+    recipe = in_order([url, on_hub], tmp_path / "processor", 21)
+    assert prepare(servers.on_node, recipe) == prepare(servers.local, recipe)
+    assert all(f"/{number}.png".encode() in site.nodes_s3.seen() for number in range(6))
+    assert site.nodes_hub.bytes_sent("/images.parquet")
+
+
+def test_a_worker_that_may_not_read_a_shard_says_so(site, servers):
+    source = publish(site, "org/closed", {"train.jsonl": jsonl(heavy(numbered_texts(200)))})
+    site.nodes_hub.gated["org/closed"] = "hf_of_nobody"
+    with pytest.raises(calibfeed.Unauthorized, match="On a Ray worker, with its own credentials"):
+        prepare(servers.on_node, in_order(source, site.tokenizer, 22))
+
+
 def test_workers_download_a_tokenizer_with_their_own_token(site, servers):
     publish(site, "org/words", {file.name: file.read_bytes() for file in site.tokenizer.iterdir()})
     table = calibfeed.Client(servers.on_node.address).prepare(in_order(site.texts, "org/words", 18))
@@ -133,10 +187,15 @@ def test_a_cluster_out_of_reach_fails_a_large_build_and_no_small_one(site, start
 
 def test_a_node_that_is_killed_in_mid_build_costs_no_rows(site, servers):
     client = calibfeed.Client(servers.on_node.address)
+    records = heavy(numbered_texts(2000))
+    files = {f"{at:04}.jsonl": jsonl(records[at : at + 500]) for at in range(0, 2000, 500)}
+    recipe = in_order(publish(site, "org/outlived", files), site.tokenizer, 15)
     site.trace.order(15, sleep=0.5)
     with ThreadPoolExecutor() as threads:
-        call = threads.submit(client.prepare, in_order(site.texts, site.tokenizer, 15))
+        call = threads.submit(client.prepare, recipe)
         wait_for(lambda: call.done() or "other" in {each.node for each in site.trace.mapped(15)})
+        # Wherever Ray has placed the readers, they are lost too.
+        assert site.head.kill_titled("PortionReader") + site.other.kill_titled("PortionReader")
         site.other.kill()
         killed = time.time()
         site.trace.order(15)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from calibfeed.contract.errors import CalibfeedError
-from calibfeed_server.pipeline.attached import carried_media
+from calibfeed_server.pipeline.attached import carried_media, holds_media
 from calibfeed_server.pipeline.items import Dropped
 from calibfeed_server.pipeline.plan import Chunk, Plan
 from calibfeed_server.pipeline.report.examining import EXAMINED, Examiner
@@ -24,6 +24,7 @@ from calibfeed_server.pipeline.tokenizer.templates import ChatTemplate
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.batches import Batch
 from calibfeed_server.sources.notes import Notes
+from calibfeed_server.sources.portions import Portion, PortionName
 from calibfeed_server.sources.records import MediaFile, Record, SourceFiles
 from calibfeed_server.store.record_hashes import RecordSet
 
@@ -122,16 +123,29 @@ class Mapper:
 
     def needs_local_files(self, chunk: Chunk) -> bool:
         """Whether mapping the chunk may open a file that only the server's machine has."""
-        return chunk.records.needs_local_files or self._looks_for_media(chunk)
+        local_media = self._looks_for_media(chunk) and not self._files[chunk.source].is_remote
+        return chunk.records.needs_local_files or local_media
 
     def self_contained(self, chunk: Chunk) -> Chunk:
         """The chunk with the bytes of all local files that it needs. Its result is the same."""
         if chunk.records.needs_local_files:
             chunk = dataclasses.replace(chunk, records=chunk.records.self_contained())
+        return self.with_media(chunk) if self.needs_local_files(chunk) else chunk
+
+    def with_media(self, chunk: Chunk) -> Chunk:
+        """The chunk with the bytes of all media files that it names, wherever they lie."""
         if not self._looks_for_media(chunk):
             return chunk
         context = dataclasses.replace(self.contexts[chunk.source], stream=self._files[chunk.source])
-        return dataclasses.replace(chunk, media=carried_media(chunk.records.records(), context))
+        records = chunk.records.loaded(context.stream.fetch).records()
+        return dataclasses.replace(chunk, media=carried_media(records, context))
+
+    def portion(self, source: int, name: PortionName) -> Portion:
+        """Reads a portion of a remote file, for a plan in another process."""
+        context = self.contexts[source]
+        assert context.stream.portions, "Only sources of files have portions."
+        media = functools.partial(holds_media, context) if context.tokenizer.processor else None
+        return context.stream.portions.read(name, context.tokenizer.reference.get_vocab, media)
 
     def _looks_for_media(self, chunk: Chunk) -> bool:
         return self.contexts[chunk.source].tokenizer.processor is not None and chunk.media is None

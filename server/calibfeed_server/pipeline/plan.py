@@ -127,7 +127,9 @@ def chunks(
         size, error, has_media = 0, None, False
         try:
             for run, place in itertools.islice(stream.picks, most):
-                if holds_media:  # The record is parsed to find out, and is passed on that way.
+                if run.media is not None:
+                    has_media = bool(run.media[place])
+                elif holds_media:  # The record is parsed to find out, and is passed on that way.
                     record = run.record(place)
                     run, place, has_media = Parsed([record]), 0, holds_media(record)
                 picks.append((run, place))

@@ -14,6 +14,7 @@ from calibfeed_server.sources.formats.base import Reader, Reading
 from calibfeed_server.sources.formats.export_labels import Vocabulary
 from calibfeed_server.sources.formats.table import open_reader
 from calibfeed_server.sources.kinds.base import Listing, ResolvedSource
+from calibfeed_server.sources.portions import Portions
 from calibfeed_server.sources.records import Pick, RecordStream, SourceFiles, parsed
 from calibfeed_server.sources.rules import ReadingRules
 from calibfeed_server.sources.sampling import orders
@@ -56,6 +57,8 @@ def open_records(
     reading = Reading(
         listing.source, rules.any_keys_are_ids, access.settings, scratch, folder, vocabulary
     )
+    portions = Portions(lambda file: (shards[file], reading))
+    reading.remote_sequence = portions.sequence
     with contextlib.closing(reading):
         files = {shard.name: DataFile(at, shard, reading) for at, shard in enumerate(shards)}
         segments = [
@@ -74,7 +77,9 @@ def open_records(
                 ids,
                 lambda file, path: listing.media.find(names[file], path),
                 lambda file, indexes: numbered[file].reader.fetch(indexes),
-                functools.partial(_reopen, resolved, names, ids),
+                functools.partial(_reopen, resolved, names, ids, rules.any_keys_are_ids, media),
+                portions,
+                not any(shard.path for shard in listing.shards.values()),
             ),
             sampling,
             lambda: parsed(orders.in_order(segments)),
@@ -87,7 +92,13 @@ def open_records(
 
 
 def _reopen(
-    resolved: ResolvedSource, names: list[str], ids: list[str], access: Access, scratch: Path
+    resolved: ResolvedSource,
+    names: list[str],
+    ids: list[str],
+    any_keys_are_ids: bool,
+    media: bool,
+    access: Access,
+    scratch: Path,
 ) -> SourceFiles:
     """A source's files for the map in another process. They are listed only if a chunk asks."""
 
@@ -96,22 +107,27 @@ def _reopen(
     @functools.cache
     def listed() -> tuple[Listing, Reading]:
         listing = resolved.data.listing(resolved.source, access, scratch)
-        return listing, Reading(listing.source, False, access.settings, scratch)
+        folder = listing.media if media else None
+        return listing, Reading(listing.source, any_keys_are_ids, access.settings, scratch, folder)
 
     def opened() -> tuple[Listing, Reading]:
         with lock:
             return listed()
 
+    def shard(file: int) -> tuple[Shard, Reading]:
+        listing, reading = opened()
+        return listing.shards[names[file]], reading
+
     @functools.lru_cache(_OPEN_READERS)
     def reader(file: int) -> Reader:
-        listing, reading = opened()
-        return open_reader(file, listing.shards[names[file]], reading)
+        return open_reader(file, *shard(file))
 
     return SourceFiles(
         names,
         ids,
         lambda file, path: opened()[0].media.find(names[file], path),
         lambda file, indexes: reader(file).fetch(indexes),
+        portions=Portions(shard),
     )
 
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ from calibfeed.contract.errors import CalibfeedError
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.notes import Notes
 from calibfeed_server.store.row_blocks import Lists
+
+if TYPE_CHECKING:
+    from calibfeed_server.sources.portions import Portions
 
 Positions = NDArray[np.int64]
 
@@ -86,6 +89,7 @@ class Run(abc.ABC):
     indexes: Any  # Each record's `index`.
     sizes: Any  # About how many bytes each has.
     is_remote = False  # Whether loading them is a download.
+    media: Any = None  # Whether each holds an image or a clip, if whoever read them has looked.
 
     @property
     def group(self) -> Hashable:
@@ -198,9 +202,12 @@ class SourceFiles:
     fetch: Fetch = _not_remote
     # Gives the same files in another process, with its own access and scratch folder.
     reopen: Callable[[Access, Path], "SourceFiles"] | None = None
+    portions: "Portions | None" = None
+    is_remote: bool = False  # Whether any machine can download all of them, media included.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SourceFiles, (self.files, self.file_ids, no_media, _not_remote, self.reopen)
+        closed = no_media, _not_remote, self.reopen, None, self.is_remote
+        return SourceFiles, (self.files, self.file_ids, *closed)
 
 
 @dataclass

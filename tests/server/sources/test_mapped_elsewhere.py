@@ -4,30 +4,20 @@ import dataclasses
 import gzip
 import json
 import pickle
-import shutil
-import tempfile
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
 
 from calibfeed.errors import InvalidRequest
-from calibfeed.recipe import Recipe
-from calibfeed_server.compat.table import RULES
 from calibfeed_server.pipeline import plan
-from calibfeed_server.pipeline.build import Input, build_table
 from calibfeed_server.pipeline.mapping import Inline, Mapper
-from calibfeed_server.sources.opening import open_records
+from harness.built_here import built, copied
 from harness.hub import parquet_bytes
 from harness.sources import Bench, arrow_bytes, csv_bytes, jsonl
-from harness.tables import word_ids, word_tokenizer, words
+from harness.tables import word_ids, words
 
 ROWS = [{"text": words(at % 9, at), "note": f"n{at}"} for at in range(300)]
 TOKENS = [{"input_ids": word_ids(at % 9, at)} for at in range(300)]
-
-
-def copied(value):
-    return pickle.loads(pickle.dumps(value))
 
 
 @dataclasses.dataclass
@@ -50,23 +40,6 @@ class Elsewhere:
         if self.far:
             uploads.with_name("gone").rename(uploads)
         yield from reversed(results)
-
-
-def built(bench, given, executor, tokenizer=None, **options):
-    """The files and the report of a table."""
-    resolved = bench.resolve(given)
-    recipe = Recipe(resolved.source, tokenizer="unused", **{"num_samples": None, **options})
-    rules, tokenizer = RULES[recipe.compat](resolved), tokenizer or word_tokenizer()
-    scratch, folder = (Path(tempfile.mkdtemp(dir=bench.folder)) for _ in range(2))
-    media = bool(tokenizer.processor)
-    with open_records(resolved, bench.access, scratch, recipe, rules, media=media) as stream:
-        inputs, settings = [Input(resolved.source, stream, rules)], bench.access.settings
-        result = build_table(
-            recipe, inputs, tokenizer, folder, settings, lambda *_: None, (), executor
-        )
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    shutil.rmtree(folder)
-    return files, result.report
 
 
 def everywhere(bench, given, **options):

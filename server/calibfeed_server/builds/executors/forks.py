@@ -134,7 +134,7 @@ class Forks:
         records = chunk.records.loaded(self._mapper.contexts[chunk.source].stream.fetch)
         if any(run.is_remote for run in records.runs):
             return None
-        return self._mapper.self_contained(dataclasses.replace(chunk, records=records))
+        return self._mapper.with_media(dataclasses.replace(chunk, records=records))
 
     def _add(self) -> _Copy:
         copy = _Copy(self._mapper)

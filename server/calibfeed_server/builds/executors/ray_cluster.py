@@ -1,9 +1,9 @@
 """Maps chunks on a Ray cluster, through a driver process. Ray places the tasks and retries them."""
 
 import copyreg
+import functools
 import io
 import itertools
-import json
 import logging
 import os
 import pickle
@@ -17,7 +17,15 @@ from dataclasses import replace
 
 from calibfeed.contract import errors
 from calibfeed_server.builds import forking, frames
-from calibfeed_server.builds.executors.ray_messages import ANSWERED, FAILED, READY, REPLY, TICKET
+from calibfeed_server.builds.executors.ray_messages import (
+    ANSWERED,
+    FAILED,
+    READY,
+    REPLY,
+    TICKET,
+    error_of,
+)
+from calibfeed_server.builds.executors.ray_readers import RayReaders
 from calibfeed_server.builds.executors.ray_worker import Setup
 from calibfeed_server.builds.executors.work import Work, request
 from calibfeed_server.builds.identity import ResolvedTokenizer
@@ -28,6 +36,7 @@ from calibfeed_server.runtime import hidden_torch, logs
 from calibfeed_server.runtime.addresses import redact
 from calibfeed_server.runtime.libraries import library_version, source_digest
 from calibfeed_server.sources.kinds.downloads import Download
+from calibfeed_server.sources.portions import held_runs
 
 # A worker must have the server's versions of these, and with a processor also of those.
 _DECIDING = ("calibfeed", "transformers", "tokenizers")
@@ -69,10 +78,13 @@ class RayCluster:
         self._ready.register(self._stream, selectors.EVENT_READ)
         self._ready.register(link.orders, selectors.EVENT_READ)
         kept = {k: v for k, v in os.environ.items() if not k.startswith(_CREDENTIALS)}
-        with theirs:
+        to_readers, of_readers = socket.socketpair()
+        self._readers = RayReaders(to_readers, link, self._gone)
+        with theirs, of_readers:
             self._driver = subprocess.Popen(
-                [sys.executable, "-m", "calibfeed_server.builds.executors.ray_driver"],
+                [sys.executable, "-m", f"{__package__}.ray_driver", str(of_readers.fileno())],
                 stdin=theirs.fileno(),
+                pass_fds=[of_readers.fileno()],
                 env={"RAY_USAGE_STATS_ENABLED": "0"} | kept,
             )
         try:
@@ -80,6 +92,9 @@ class RayCluster:
         except BaseException:
             self.close()
             raise
+        for number, source in enumerate(mapper.plan.sources):
+            if portions := source.files.portions:
+                portions.elsewhere = functools.partial(self._readers.outline, number)
 
     def width(self) -> int:
         return max(self._cores or 0, _LEAST_WIDTH)
@@ -88,7 +103,9 @@ class RayCluster:
         return True  # Ray queues the chunks, and the executor bounds how many are read.
 
     def submit(self, work: Work) -> None:
-        data = request(self._mapper, self._mapper.self_contained(work.chunk))
+        chunk = self._mapper.self_contained(work.chunk)
+        keys = [(chunk.source, *run.portion) for run in held_runs(chunk.records)]
+        data = pickle.dumps((request(self._mapper, chunk), keys))
         work.away, work.ticket = True, next(self._tickets)
         self._away[work.ticket] = work
         self.most_bytes = max(self.most_bytes, 2 * len(data))
@@ -112,6 +129,7 @@ class RayCluster:
         self._driver.kill()
         self._driver.wait()
         self._stream.close()
+        self._readers.close()
         while self._away:
             self._away.popitem()[1].away = False
 
@@ -157,10 +175,9 @@ class RayCluster:
         if work:
             work.away = False
         if outcome == FAILED:
-            kind, text = json.loads(bytes(rest))
             if work is None:
-                raise errors.BY_NAME[kind](text)
-            work.error = errors.BY_NAME[kind](text)
+                raise error_of(rest)
+            work.error = error_of(rest)
         elif work and outcome == ANSWERED:
             work.answer = rest
         elif outcome != READY:

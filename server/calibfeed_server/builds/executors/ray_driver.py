@@ -2,7 +2,8 @@
 
 It is a process of its own because Ray starts threads and may end a driver that loses its cluster,
 and because its end makes Ray stop the build's tasks. The first message is the cluster's address,
-the versions that its workers must have, and what they make their mapper from.
+the versions that its workers must have, and what they make their mapper from. The one
+argument is the descriptor of a second socket, on which the build asks for portions of remote files.
 """
 
 import functools
@@ -12,8 +13,10 @@ import logging
 import os
 import pickle
 import queue
+import sys
 import threading
 import time
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
@@ -27,11 +30,16 @@ from calibfeed_server.builds.executors.ray_messages import (
     READY,
     REPLY,
     TICKET,
+    PortionKey,
 )
+from calibfeed_server.builds.executors.ray_portions import RayPortions
 
 # A chunk that has ended so many workers is left to the server, whose limits then judge it.
 _RETRIES = 8
 _COUNT_CORES_SECONDS = 5.0
+# The actors that read remote files. One cuts records far faster than the fold takes their tokens,
+# so further ones only overlap their waits for the network.
+_MOST_READERS = 4
 
 _versions_here: dict[str, str] = {}
 
@@ -40,8 +48,11 @@ def _failure(kind: str, message: str) -> tuple[int, bytes]:
     return FAILED, json.dumps([kind, message]).encode()
 
 
-def map_chunk(versions: dict[str, str], setup: list[Any], request: bytes) -> tuple[int, bytes]:
-    """The Ray task. Ray sends its code along, so it also runs where calibfeed is missing or old."""
+def _on_worker(versions: dict[str, str], job: str, *arguments: Any) -> tuple[Any, ...]:
+    """Does one of the jobs of `ray_worker`, if this worker has the server's versions.
+
+    Ray sends the code of this module along, so it also runs where calibfeed is missing or old.
+    """
     for name, wanted in versions.items():
         if name not in _versions_here:
             found = [each.version for each in metadata.distributions(name=name)]
@@ -53,22 +64,36 @@ def map_chunk(versions: dict[str, str], setup: list[Any], request: bytes) -> tup
                 "Install the server's versions on every node, or leave out --ray-address.",
             )
     try:
-        from calibfeed_server.builds.executors.ray_worker import reply
+        from calibfeed_server.builds.executors.ray_worker import attempt
     except ImportError as error:
         return _failure(
             "InvalidRequest",
             f"A Ray worker cannot run this version of calibfeed: {error}. Install the server's "
             "version on every node, with the same extras.",
         )
-    return reply(setup[0], request)
+    return attempt(job, *arguments)
 
 
-def _outcome(future: Any) -> tuple[int, bytes]:
-    from ray import exceptions as ray_errors
+def map_chunk(versions: dict[str, str], setup: list[Any], request: bytes, *portions: bytes) -> Any:
+    """The Ray task."""
+    return _on_worker(versions, "map", setup[0], request, portions)
+
+
+class PortionReader:
+    """The Ray actor. Its process keeps its places in the files that it reads."""
+
+    def read(self, versions: dict[str, str], setup: list[Any], key: PortionKey) -> Any:
+        """Two objects: the outcome with the portion's outline, and its records."""
+        outcome, outline, *records = _on_worker(versions, "read", setup[0], key)
+        return (outcome, outline), b"".join(records)
+
+
+def _outcome(result: Callable[[], Any]) -> tuple[int, bytes]:
+    from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, WorkerCrashedError
 
     try:
-        outcome, data = future.result()
-    except (ray_errors.WorkerCrashedError, ray_errors.OutOfMemoryError, ray_errors.ObjectLostError):
+        outcome, data = result()
+    except (WorkerCrashedError, OutOfMemoryError, ObjectLostError, RayActorError):
         return LOST, b""
     except Exception as error:  # Ray's client raises those of gRPC too.
         return _lost_cluster(error)
@@ -130,8 +155,15 @@ def main() -> None:
         os._exit(1)
     task = ray.remote(num_cpus=1, max_retries=_RETRIES)(map_chunk)
 
+    def start_readers() -> list[Any]:
+        # An actor that names no resources is placed on a node with a CPU, and then holds none.
+        reader: Any = ray.remote(max_restarts=-1, max_task_retries=_RETRIES)(PortionReader)
+        return [reader.remote() for _ in range(min(max(cores, 1), _MOST_READERS))]
+
+    portions = RayPortions(start_readers, (versions, shared))
+
     def done(ticket: int, reference: Any, future: Any) -> None:
-        replies.put((ticket, *_outcome(future)))
+        replies.put((ticket, *_outcome(future.result)))
 
     def submit() -> None:
         references: dict[int, Any] = {}
@@ -139,7 +171,9 @@ def main() -> None:
             (ticket,), request = TICKET.unpack_from(message), bytes(message[TICKET.size :])
             try:
                 if request:
-                    references[ticket] = task.remote(versions, shared, request)
+                    request, keys = pickle.loads(request)
+                    held = map(portions.records, keys)
+                    references[ticket] = task.remote(versions, shared, request, *held)
                 elif (reference := references.pop(ticket, None)) is not None:
                     # The callback holds the reference, or Ray would drop the answer.
                     reference.future().add_done_callback(functools.partial(done, ticket, reference))
@@ -147,6 +181,8 @@ def main() -> None:
                 replies.put((ticket, *_lost_cluster(error)))
 
     threading.Thread(target=submit, daemon=True).start()
+    readers = io.FileIO(int(sys.argv[1]), "r+")
+    threading.Thread(target=portions.serve, args=(readers, _outcome), daemon=True).start()
     replies.put((0, READY, b""))
     cores, counted = 0, -_COUNT_CORES_SECONDS
     while True:

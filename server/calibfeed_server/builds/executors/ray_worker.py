@@ -1,4 +1,4 @@
-"""What runs in a Ray worker: it makes the build's mapper once, and then maps chunks."""
+"""What runs in a Ray worker: it makes the build's mapper once, and maps chunks or reads files."""
 
 import dataclasses
 import functools
@@ -6,13 +6,14 @@ import json
 import os
 import pickle
 import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from calibfeed.contract import errors
 from calibfeed_server.builds.environment import QUIET_LIBRARIES, thread_limits
-from calibfeed_server.builds.executors.ray_messages import ANSWERED, FAILED
+from calibfeed_server.builds.executors.ray_messages import ANSWERED, FAILED, PortionKey
 from calibfeed_server.builds.identity import ResolvedTokenizer
 from calibfeed_server.builds.tokenizers import loaded_tokenizer
 from calibfeed_server.runtime import failures, hidden_torch
@@ -40,17 +41,29 @@ class Setup:
     plan: bytes  # Pickled, so that it is opened only by the same code.
 
 
-def reply(setup: Any, request: bytes) -> tuple[int, bytes]:
-    """The outcome of one chunk. `setup` is Ray's reference to a pickled `Setup`."""
+def attempt(job: str, setup: Any, *arguments: Any) -> tuple[Any, ...]:
+    """The outcome of a job, and what comes with it. `setup` is Ray's reference to a `Setup`."""
+    jobs: dict[str, Callable[..., Sequence[bytes]]] = {"map": _map, "read": _read}
     try:
-        mapper = _mapper(setup)
-        from calibfeed_server.builds.executors.work import answer
-
-        return ANSWERED, answer(mapper, request)
+        return ANSWERED, *jobs[job](_mapper(setup), *arguments)
     except Exception as error:
         failure = failures.typed(error)
         message = f"On a Ray worker, with its own credentials and log: {failure}"
         return FAILED, json.dumps([errors.kind_of(failure).__name__, message]).encode()
+
+
+def _map(mapper: "Mapper", request: bytes, portions: Sequence[bytes]) -> list[bytes]:
+    from calibfeed_server.builds.executors.work import answer
+
+    return [answer(mapper, request, [pickle.loads(each) if each else None for each in portions])]
+
+
+def _read(mapper: "Mapper", key: PortionKey) -> list[bytes]:
+    """The outline and the records of a portion."""
+    from calibfeed_server.sources.portions import PortionName
+
+    portion = mapper.portion(key[0], PortionName(*key[1:]))
+    return [pickle.dumps(part, pickle.HIGHEST_PROTOCOL) for part in portion]
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,13 +1,15 @@
 """A chunk on its way from the plan to the fold, and what is asked of the places that map it."""
 
 import pickle
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from calibfeed.contract.errors import CalibfeedError
 from calibfeed_server.pipeline.mapping import Mapped, Mapper
 from calibfeed_server.pipeline.plan import Chunk
+from calibfeed_server.sources.portions import with_portions
+from calibfeed_server.sources.records import Run
 
 
 @dataclass(eq=False)
@@ -51,9 +53,12 @@ def request(mapper: Mapper, chunk: Chunk) -> bytes:
     return pickle.dumps((chunk, mapper.contexts[0].encoder.mismatched), pickle.HIGHEST_PROTOCOL)
 
 
-def answer(mapper: Mapper, requested: bytes | bytearray) -> bytes:
-    """Maps the chunk of a `request`."""
+def answer(
+    mapper: Mapper, requested: bytes | bytearray, portions: Sequence[Run | None] = ()
+) -> bytes:
+    """Maps the chunk of a `request`. `portions` are those of its `held_runs`."""
     chunk, mapper.contexts[0].encoder.mismatched = pickle.loads(requested)
+    chunk = replace(chunk, records=with_portions(chunk.records, portions))
     return pickled(mapper, mapper(chunk))
 
 

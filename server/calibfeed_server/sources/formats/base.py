@@ -88,6 +88,8 @@ class Reading:
         self.index = Spool(self.scratch)  # Where each record lies.
         # Where readers left off in remote files, from the oldest to the newest.
         self.cursors: dict[Hashable, Any] = {}
+        # Takes the place of `Reader.sequence` for remote files that another machine could read.
+        self.remote_sequence: Callable[[Reader, int, int | None], Iterator[Pick]] | None = None
 
     def close(self) -> None:
         self.cursors.clear()
@@ -117,6 +119,7 @@ class Reader(abc.ABC):
     number: int  # The file's place in its source, which is each record's `file`.
     shard: Shard
     reading: Reading
+    estimate_elsewhere: float | None = None  # The `estimate` of whoever else reads the file.
 
     @abc.abstractmethod
     def sequence(self, start: int, stop: int | None) -> Iterator[Pick]:
@@ -131,8 +134,10 @@ class Reader(abc.ABC):
         """Runs that hold these records, one after another. They ascend, and have been counted."""
 
     def named(self, start: int, stop: int | None) -> Iterator[Pick]:
-        """Like `sequence`, but a remote file's records may be left for the map to `fetch`."""
-        return self.sequence(start, stop)
+        """Like `sequence`, but a remote file's records may be left for others to read."""
+        if self.shard.path or not self.reading.remote_sequence:
+            return self.sequence(start, stop)
+        return self.reading.remote_sequence(self, start, stop)
 
     def fetch(self, indexes: Positions) -> Run:
         """Reads records that `named` has left unread."""

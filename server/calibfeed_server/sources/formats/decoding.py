@@ -55,6 +55,7 @@ class Text:
         self._returns = head.count(b"\r") > 2 * head.count(b"\r\n") + head.count(b"\n") // 2
         self.head_is_all = len(raw_head) < compression.HEAD_BYTES
         self.expansion = 1.0  # Bytes for each stored one, in what was last read.
+        self._recoding = len(head) / max(len(raw_head), 1)  # UTF-16 becomes about half as long.
         self._key = uuid.uuid4()
 
     def detached(self, shard: Shard, reading: Reading) -> "Text":
@@ -89,7 +90,7 @@ class Text:
                     yield chunk.replace(b"\r", b"\n") if self._returns else chunk
 
     def _note_expansion(self, ratio: float) -> None:
-        self.expansion = ratio
+        self.expansion = ratio * self._recoding
 
     def decode(self, data: bytes) -> str:
         """The text of one record."""

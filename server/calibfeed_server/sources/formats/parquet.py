@@ -116,14 +116,17 @@ class ParquetReader(ColumnarReader):
                         break
 
     def named(self, start: int, stop: int | None) -> Iterator[Pick]:
-        """With a processor, the plan reads the rows itself, to see which hold media."""
-        if self._seekable.path or self.reading.media or not self._can_name or not self.all_columns:
+        """With a processor, the plan must know which rows hold media, so none is left unread."""
+        if self._seekable.path:
             yield from self.sequence(start, stop)
+            return
+        if self.reading.media or not self._can_name or not self.all_columns:
+            yield from super().named(start, stop)
             return
         for group, (first, end) in enumerate(itertools.pairwise(self._starts)):
             low, high = max(first, start), end if stop is None else min(end, stop)
             if low < high and self._sizes[group] > _LARGEST_NAMED_GROUP:
-                yield from self.sequence(low, high)
+                yield from super().named(low, high)
             elif low < high:
                 indexes = np.arange(low, high)
                 sizes = np.broadcast_to(self._sizes[group] // (end - first), len(indexes))

@@ -42,10 +42,10 @@ def estimate(segments: Sequence[Segment]) -> int | None:
     """About how many records there are, if files not yet opened are like those that have been."""
     records = known_bytes = unknown_bytes = counted = 0.0
     for segment in segments:
-        file = segment.file
+        file, reader = segment.file, segment.file._reader
         if segment.stop is not None:
             counted += segment.size()
-        elif file._reader and (own := file._reader.estimate()) is not None:
+        elif reader and (own := reader.estimate_elsewhere or reader.estimate()) is not None:
             records, known_bytes = records + own, known_bytes + file.shard.stored_bytes()
             counted -= segment.start
         else:
