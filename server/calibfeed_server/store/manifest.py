@@ -2,6 +2,7 @@
 
 import json
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +47,13 @@ def check_marker(data: bytes, what: str) -> None:
 
 def seal(folder: Path, facts: dict[str, Any]) -> Manifest:
     """Write the manifest of the files in `folder`."""
-    files = {
-        path.name: {"digest": file_digest(path), "size": path.stat().st_size}
-        for path in sorted(folder.iterdir())
-    }
+    paths = sorted(folder.iterdir())
+    with ThreadPoolExecutor(1) as disk:
+        synced = disk.map(sync, paths)  # The disk takes the files while they are hashed.
+        files = {
+            path.name: {"digest": file_digest(path), "size": path.stat().st_size} for path in paths
+        }
+        list(synced)
     manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
     write(folder, manifest)
     return manifest
