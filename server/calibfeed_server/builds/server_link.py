@@ -2,7 +2,7 @@
 
 The worker sends JSON lines, so that nothing a build does can run code in the server. On a second
 socket the server tells it how many cores it may use, or asks for a copy of it. The worker looks at
-that socket between chunks, where it holds no lock and can safely fork.
+that socket between chunks and while it waits for others, where it holds no lock that a copy needs.
 """
 
 import contextlib

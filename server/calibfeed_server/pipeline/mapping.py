@@ -99,7 +99,7 @@ class Mapper:
         notes = Notes()
         for each in (chunk.notes, *(run.notes for run in batch.runs)):
             notes.update(each)
-        return Mapped(samples, notes)
+        return Mapped(samples, notes.since(Notes()))  # Sorted, as runs differ by who read them.
 
     def _samples(self, batch: Batch, chunk: Chunk) -> Samples:
         """What the stages of the map make of the chunk."""

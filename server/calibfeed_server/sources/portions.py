@@ -25,20 +25,23 @@ from calibfeed_server.sources.formats.table import open_reader
 from calibfeed_server.sources.records import Fetch, Parsed, Pick, Positions, Record, Run
 from calibfeed_server.sources.shard import Shard
 
-# A portion ends at so many bytes, of which each record counts for some more than it has.
+# A portion ends at so many bytes.
 PORTION_BYTES = 512 * 1024
+# Each record counts for so many more, which bounds the number of short ones.
 _RECORD_BYTES = 64
-# Lost portions are asked for in no fixed order. So of those that are passed on the way to one, the
-# last few are kept, and so many in all.
+# Lost portions are asked for in no fixed order, so this many before the one asked for are kept.
 _KEPT_BEHIND = 32
-_MOST_KEPT = 256
+# The most that those take in all.
+_KEPT_BYTES = 128 * 1024**2
+_KEPT_READERS = 32
 
 HoldsMedia = Callable[[Record], bool]
 
 
 class PortionName(NamedTuple):
-    """The portion with this `number`, among those of a file's records from `start` to `stop`."""
+    """The portion with this `number`, in a stretch of a file's records from `start` to `stop`."""
 
+    stretch: int  # It tells stretches apart, since a source may select the same records twice.
     file: int
     start: int
     stop: int | None
@@ -124,11 +127,12 @@ class Portions:
         """`opened` takes a file's number."""
         self.elsewhere: ReadElsewhere | None = None
         self._opened = opened
-        self._next: dict[
-            PortionName, Iterator[Portion]
-        ] = {}  # By the portion that each gives next.
-        self._last: dict[PortionName, int] = {}  # By the first portion, the number of the last.
-        self._passed: LRUCache[PortionName, Portion] = LRUCache(_MOST_KEPT)
+        self._stretches = itertools.count()
+        # Files that are being read, by the portion that each gives next.
+        self._next: dict[PortionName, Iterator[Portion]] = {}
+        self._last: dict[int, int] = {}  # The number of a stretch's last portion, once it is known.
+        self._passed: LRUCache[PortionName, Portion] = LRUCache(_KEPT_BYTES, _size_of)
+        self._readers: LRUCache[int, Reader] = LRUCache(_KEPT_READERS)
 
     def read(
         self,
@@ -139,26 +143,33 @@ class Portions:
         """One portion. Unless an earlier one was just read, its file is read from the start."""
         if name in self._passed:
             return self._passed.pop(name)
-        first = name._replace(number=0)
-        if name.number > self._last.get(first, name.number):
+        if name.number > self._last.get(name.stretch, name.number):
             return Outline(), None
         earlier = (name._replace(number=number) for number in range(name.number, 0, -1))
-        begun = next((each for each in earlier if each in self._next), first)
+        begun = next((each for each in earlier if each in self._next), name._replace(number=0))
         if (portions := self._next.pop(begun, None)) is None:
-            shard, shared = self._opened(name.file)
-            own = dataclasses.replace(shared, vocabulary=vocabulary)  # It has notes of its own.
-            own.checked_labels = shared.checked_labels
-            portions = _cut(open_reader(name.file, shard, own), name.start, name.stop, holds_media)
+            reader = self._readers.get(name.file) or self._open(name.file, vocabulary)
+            portions = _cut(reader, name.start, name.stop, holds_media)
         for number, (outline, records) in enumerate(portions, begun.number):
-            if outline.is_last:
-                self._last[first] = number
-            elif number == name.number:
+            if outline.is_last and not outline.error:  # An error may pass, and is not the end.
+                self._last[name.stretch] = number
+            elif not outline.is_last and number == name.number:
                 self._next[name._replace(number=number + 1)] = portions
             if number == name.number:
                 return outline, records
             if name.number - number <= _KEPT_BEHIND:
                 self._passed[name._replace(number=number)] = outline, records
         return Outline(error=outline.error), None
+
+    def _open(self, file: int, vocabulary: Callable[[], Vocabulary] | None) -> Reader:
+        """A reader with notes of its own. One of several row groups is kept, for its footer."""
+        shard, shared = self._opened(file)
+        own = dataclasses.replace(shared, vocabulary=vocabulary)
+        own.checked_labels = shared.checked_labels
+        reader = open_reader(file, shard, own)
+        if len(reader.entry_points()) > 1:
+            self._readers[file] = reader
+        return reader
 
     def sequence(self, reader: Reader, start: int, stop: int | None) -> Iterator[Pick]:
         """The picks of `reader.sequence`. They change to held records when there is a helper."""
@@ -178,9 +189,9 @@ class Portions:
     def _held(
         self, reader: Reader, elsewhere: ReadElsewhere, start: int, stop: int | None
     ) -> Iterator[Pick]:
-        index = start
+        index, stretch = start, next(self._stretches)
         for number in itertools.count():
-            name = PortionName(reader.number, start, stop, number)
+            name = PortionName(stretch, reader.number, start, stop, number)
             read_here = functools.cache(functools.partial(self._records, name))
             if (outline := elsewhere(name, read_here)) is None:
                 yield from reader.sequence(index, stop)
@@ -201,6 +212,11 @@ class Portions:
 
     def _records(self, name: PortionName) -> Run | None:
         return self.read(name)[1]
+
+
+def _size_of(portion: Portion) -> int:
+    sizes = portion[0].sizes
+    return min(int(sizes.sum()) + _RECORD_BYTES * (len(sizes) + 1), _KEPT_BYTES)
 
 
 def _cut(

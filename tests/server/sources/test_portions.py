@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from calibfeed import Source
-from calibfeed.errors import InvalidRequest
+from calibfeed.errors import InvalidRequest, Unavailable
 from calibfeed_server.builds.executors.work import answer, request
 from calibfeed_server.pipeline import plan
 from calibfeed_server.pipeline.mapping import Inline, Mapper
@@ -108,6 +108,49 @@ def test_reading_changes_hands_in_the_middle_of_a_file(hub, bench, how, shuffle)
     expected = built(bench, source, Inline(), shuffle=shuffle)
     assert built(bench, source, cluster, shuffle=shuffle) == expected
     assert 0 < cluster.held < 1500
+
+
+def test_records_that_are_selected_twice_are_kept_for_each_time(hub, bench):
+    source = Source(publish(hub, "jsonl", FILES["jsonl"]), split="train+train")
+    assert built(bench, source, cluster := Cluster(bench)) == built(bench, source, Inline())
+    assert cluster.held == 3000
+
+
+def test_an_outage_while_a_lost_portion_is_read_again_does_not_end_its_file(
+    hub, bench, monkeypatch
+):
+    def cut_off(*arguments):
+        yield portions.Outline(error=Unavailable("The Hub is down.")), None
+
+    class Rebuilding(Cluster):
+        def outline(self, name, owner):
+            if name.number == 3:
+                with monkeypatch.context() as patch:
+                    patch.setattr(portions, "_cut", cut_off)
+                    assert self.reader.portion(0, name._replace(number=0))[0].error
+            return super().outline(name, owner)
+
+    source = publish(hub, "jsonl", FILES["jsonl"])
+    assert built(bench, source, Rebuilding(bench), shuffle=False)[1]["rows_read"] == 1500
+
+
+def test_a_footer_is_not_downloaded_again_for_each_row_group(hub, bench):
+    data = parquet_bytes(ROWS, row_group_size=10)
+    built(bench, publish(hub, "parquet", data), cluster := Cluster(bench))
+    assert cluster.held == 1500 and hub.bytes_sent("/train-4.parquet") < 2.5 * len(data)
+
+
+def test_of_more_notes_than_a_report_shows_it_shows_the_same(hub, bench):
+    def shard(number):
+        lines = [f"{row['text']},{row['note']}" for row in ROWS[:130]]
+        lines[30 + number :: 40] = ["w1"] * len(lines[30 + number :: 40])
+        return "\n".join(["text,note", *lines]).encode()
+
+    hub.publish("org/data", {f"data/train-{at}.csv": shard(at) for at in range(32)})
+    source = Source("org/data", text="text")
+    expected = built(bench, source, Inline(), seed=2)
+    assert built(bench, source, Cluster(bench), seed=2) == expected
+    assert len(expected[1]["sources"][0]["notes"]) == 20
 
 
 def test_the_plans_process_maps_held_records_for_one_more_download(hub, bench):

@@ -6,7 +6,7 @@ import struct
 from calibfeed.contract import errors
 
 # A source's number, and the fields of a `PortionName`.
-PortionKey = tuple[int, int, int, int | None, int]
+PortionKey = tuple[int, int, int, int, int | None, int]
 
 # To the driver: a chunk's ticket, then a pickle of its request and its portions' keys. The ticket
 # alone asks for the answer, which stays on the cluster until then.

@@ -41,8 +41,8 @@ class RayPortions:
         self._actors = self._actors or self._start()
         for key in keys:
             if key not in self._references:
-                # The actor that has read a portion has its file open at the next one.
-                actor = self._actors[hash(key[:3]) % len(self._actors)]
+                # The actor that has read a portion has its stretch open at the next one.
+                actor = self._actors[(key[0] + key[1]) % len(self._actors)]
                 read = actor.read.options(num_returns=2)
                 self._references[key] = read.remote(*self._arguments, key)
         return ray.get(self._references[keys[0]][0])

@@ -35,7 +35,7 @@ class RayReaders:
     def outline(self, source: int, name: PortionName, owner: object) -> Outline | None:
         """A portion's outline, or None if Ray gave up. The cluster keeps it while `owner` lives."""
         numbers = range(name.number, name.number + 1 + _READ_AHEAD)
-        keys = [(source, name.file, name.start, name.stop, number) for number in numbers]
+        keys = [(source, *name._replace(number=number)) for number in numbers]
         weakref.finalize(owner, self._dropped.append, keys[0])
         with self._lock:
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]

@@ -63,6 +63,8 @@ def _read(mapper: "Mapper", key: PortionKey) -> list[bytes]:
     from calibfeed_server.sources.portions import PortionName
 
     portion = mapper.portion(key[0], PortionName(*key[1:]))
+    if isinstance(error := portion[0].error, (errors.Unauthorized, errors.Unavailable)):
+        raise error  # It is not in the data, so the message must say whose access has failed.
     return [pickle.dumps(part, pickle.HIGHEST_PROTOCOL) for part in portion]
 
 

@@ -13,6 +13,10 @@ class MediaReader(Reader):
         if start == 0 and stop != 0:
             yield self._run(), 0
 
+    def named(self, start: int, stop: int | None) -> Iterator[Pick]:
+        """The record is made without reading the file, so there is nothing to leave to others."""
+        return self.sequence(start, stop)
+
     def count(self, enough: int | None = None) -> int:
         return 1
 
