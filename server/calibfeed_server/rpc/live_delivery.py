@@ -75,7 +75,8 @@ class LiveFetch:
             ended, full = table.ended, full_batches(plan, table)
             terms = (table.id, live_digest(table.id), full)
             ask = make_ask(plan, position, request.max_batches, request.job_token, *terms)
-            grant, one_more = await self.claiming.claim(ask), (full + 1) * plan.batch_size
+            grant = await self.claiming.claim(replace(ask, growing=not ended))
+            one_more = (full + 1) * plan.batch_size
             if grant.batches or ended or not await self.reader.wait_for(one_more):
                 break
         if grant.batches and grant.batches[-1] >= full:  # Claimed through a server that knew more.

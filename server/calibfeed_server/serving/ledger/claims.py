@@ -52,6 +52,7 @@ class Ask:
     terms: Terms
     token: str  # The newest that this rank was given; empty if it has none.
     available: int | None = None  # How many batches there are so far, if not all of `terms`.
+    growing: bool = False  # Whether more may come, as they do until a live table's end.
 
     @property
     def claimable(self) -> int:

@@ -42,6 +42,11 @@ _SCHEMA = (
     ) WITHOUT ROWID""",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
+# The terms of a pass over a live table do not say when it is finished. This is added to a file that
+# lacks it, within the format version, since a server that does not know it needs nothing of it.
+_FINISHED_LIVE_PASSES = """CREATE TABLE IF NOT EXISTS finished_live_passes (
+    pass INTEGER PRIMARY KEY REFERENCES passes ON DELETE CASCADE
+)"""
 
 
 class SqliteLedger(Ledger):
@@ -116,6 +121,7 @@ def _connect(path: Path) -> sqlite3.Connection:
                 raise claims.newer(version, FORMAT_VERSION)
             for statement in _SCHEMA if version == 0 else ():
                 database.execute(statement)
+            database.execute(_FINISHED_LIVE_PASSES)
         _use_write_ahead_log(database)
         database.execute("PRAGMA foreign_keys = ON")
         on_failure.pop_all()
@@ -149,6 +155,8 @@ def _claim(database: sqlite3.Connection, ask: Ask, last: str, settings: Settings
     )
     held = [batch for (batch,) in rows]
     new = range(claimed, min(claimed + ask.count - len(held), ask.claimable))
+    if not (ask.terms.batches or ask.growing) and claimed + len(new) >= ask.claimable:
+        database.execute("INSERT OR IGNORE INTO finished_live_passes VALUES (?)", (pass_id,))
     if not new:
         return Grant(token, held, 0)
     continues = _series_end(database, ask.job, last) == last
@@ -194,9 +202,10 @@ def _join_job(database: sqlite3.Connection, ask: Ask, settings: Settings) -> str
 
 
 def _unfinished_jobs(database: sqlite3.Connection) -> int:
-    """How many jobs have a pass with unclaimed batches. A live table's pass always may."""
+    """How many jobs have a pass with unclaimed batches, or one that may still get more."""
     query = """SELECT count(DISTINCT job) FROM passes
-        WHERE claimed = 0 OR claimed != json_extract(terms, '$.batches')"""
+        WHERE (claimed = 0 OR claimed != json_extract(terms, '$.batches'))
+        AND id NOT IN finished_live_passes"""
     return int(database.execute(query).fetchone()[0])
 
 

@@ -12,7 +12,8 @@ The hash has these fields. A task's name comes last, since it may hold a colon.
     claimed:EPOCH:TASK               how many all groups have
     batch:STEP:EPOCH:DP_RANK:TASK    one claim
     token:TOKEN  series:SERIES       a stored token; the last token of a series
-    open_passes                      how many passes have unclaimed batches
+    open:EPOCH:TASK                  there while the pass has unclaimed batches, or may get more
+    open_passes                      how many of those there are
     keeps_tokens                     there once an older server has claimed
 """
 
@@ -45,7 +46,7 @@ local format, name, task, epoch, dp_rank, terms, token = unpack(ARGV, 1, 7)
 local step, count, batches = tonumber(ARGV[8]), tonumber(ARGV[9]), tonumber(ARGV[10])
 local idle, max_jobs = tonumber(ARGV[11]), tonumber(ARGV[12])
 local last_token, next_token, old_token, first_token = unpack(ARGV, 13, 16)
-local total = tonumber(ARGV[17])
+local growing = ARGV[17] == '1'
 local function get(field) return redis.call('HGET', job, field) end
 local function series(of) return 'series:' .. string.match(of, '^[^.]*') end
 
@@ -86,9 +87,13 @@ for at = step, step + count - 1 do
         break
     end
 end
+local open_field = 'open:' .. epoch .. ':' .. task
+if not growing and claimed + new >= batches then
+    redis.call('HINCRBY', job, 'open_passes', 0 - redis.call('HDEL', job, open_field))
+elseif new > 0 or claimed == 0 then
+    redis.call('HINCRBY', job, 'open_passes', redis.call('HSETNX', job, open_field, ''))
+end
 if new > 0 then
-    if claimed == 0 then redis.call('HINCRBY', job, 'open_passes', 1) end
-    if claimed + new == total then redis.call('HINCRBY', job, 'open_passes', -1) end
     if string.match(get('about:token') or '', '^%x') then
         redis.call('HSET', job, 'keeps_tokens', '')
     end
@@ -129,7 +134,7 @@ class ValkeyLedger(Ledger):
             *(ask.token, ask.step, ask.count, ask.claimable),
             *(max(1, round(1000 * idle)), self._settings.max_jobs),
             *(last, tokens.shifted(last, 1), tokens.shifted(last, 1 - tokens.KEPT), tokens.first()),
-            ask.terms.batches,
+            int(ask.growing),
         ]
         with reaching():
             outcome, *facts = await self._script([_JOBS, _JOB + ask.job, _FINISHED], arguments)

@@ -248,6 +248,25 @@ async def test_a_finished_job_keeps_no_new_one_out_and_still_replays(opened):
         assert await batches(ledger, job="b", dp_rank=1) == []
 
 
+@pytest.mark.parametrize("at_the_end", [2, 3])
+@in_loop
+async def test_a_job_on_a_live_table_is_finished_once_all_is_claimed_after_the_end(
+    opened, at_the_end
+):
+    live = {"terms": replace(TERMS, batches=0), "count": 9}
+    async with opened(max_jobs=1) as ledger:
+        assert await batches(ledger, available=2, growing=True, **live) == [0, 1]
+        with pytest.raises(LimitExceeded, match="--max-jobs"):
+            await batches(ledger, job="k")
+        assert await batches(ledger, available=at_the_end, **live) == [*range(at_the_end)]
+        # This rank's server has not heard of the end.
+        assert await batches(ledger, 1, available=2, growing=True, **live) == []
+        assert await batches(ledger, job="k", count=9) == [0, 1, 2, 3, 4]
+        assert await batches(ledger, available=at_the_end, **live | {"count": 1}, epoch=1) == [0]
+        with pytest.raises(LimitExceeded, match="--max-jobs"):
+            await batches(ledger, job="l")
+
+
 @in_loop
 async def test_ranks_racing_through_two_servers_agree_and_take_each_batch_once(opened):
     terms, rng = replace(TERMS, batches=200), random.Random(0)

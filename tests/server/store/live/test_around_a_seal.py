@@ -92,6 +92,21 @@ def test_a_dynamic_rank_joins_its_job_before_the_seal_has_tidied_up(client, word
         assert all_numbers(late.numpy(dp_rank=1, **plan)) == [[321], [322]]
 
 
+def test_a_job_that_has_read_past_the_seal_keeps_no_new_one_out(start_server, words):
+    client = Client(start_server(max_jobs=1).address)
+    writer = open_writer(client, tokenizer=words)
+    writer.put(numbered(0, 3))
+    live = client.dataset(writer.name)
+    first, second = (live.numpy(layout="dynamic", job=job, batch_size=3) for job in "ab")
+    batches = iter(first)
+    assert numbers(next(batches)) == [0, 1, 2]
+    with pytest.raises(LimitExceeded, match="--max-jobs"):
+        next(iter(second))
+    writer.seal()
+    assert list(batches) == []
+    assert all_numbers(second) == all_numbers(first) == [[0, 1, 2]]
+
+
 def test_a_server_that_missed_the_seal_reports_no_damage(server, client, start_server, words):
     writer, removed = open_writer(client, tokenizer=words), open_writer(client, tokenizer=words)
     other = Client(start_server(cache_dir=server.cache_dir).address)
