@@ -74,8 +74,10 @@ class LiveFetch:
         while True:
             ended, full = table.ended, full_batches(plan, table)
             terms = (table.id, live_digest(table.id), full)
-            ask = make_ask(plan, position, request.max_batches, request.job_token, *terms)
-            grant = await self.claiming.claim(replace(ask, growing=not ended))
+            ask = make_ask(
+                plan, position, request.max_batches, request.job_token, *terms, growing=not ended
+            )
+            grant = await self.claiming.claim(ask)
             one_more = (full + 1) * plan.batch_size
             if grant.batches or ended or not await self.reader.wait_for(one_more):
                 break

@@ -10,7 +10,15 @@ from calibfeed_server.store.live.tables import LiveTables
 
 
 def make_ask(
-    plan: Plan, position: Position, count: int, token: str, id: str, digest: str, batches: int
+    plan: Plan,
+    position: Position,
+    count: int,
+    token: str,
+    id: str,
+    digest: str,
+    batches: int,
+    *,
+    growing: bool = False,
 ) -> Ask:
     """A request for `count` of a table's `batches`, which for a live one are those so far."""
     assert plan.job is not None
@@ -25,6 +33,7 @@ def make_ask(
         terms=Terms(id, digest, plan.dp_size, plan.batch_size, plan.order, total),
         token=token,
         available=batches,
+        growing=growing,
     )
 
 

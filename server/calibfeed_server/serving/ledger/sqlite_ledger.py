@@ -42,8 +42,8 @@ _SCHEMA = (
     ) WITHOUT ROWID""",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
-# The terms of a pass over a live table do not say when it is finished. This is added to a file that
-# lacks it, within the format version, since a server that does not know it needs nothing of it.
+# The terms of a pass over a live table have no number of batches, so its end is noted here. Older
+# servers ignore this table, so it is added to a file that lacks it without a new format version.
 _FINISHED_LIVE_PASSES = """CREATE TABLE IF NOT EXISTS finished_live_passes (
     pass INTEGER PRIMARY KEY REFERENCES passes ON DELETE CASCADE
 )"""
@@ -155,7 +155,8 @@ def _claim(database: sqlite3.Connection, ask: Ask, last: str, settings: Settings
     )
     held = [batch for (batch,) in rows]
     new = range(claimed, min(claimed + ask.count - len(held), ask.claimable))
-    if not (ask.terms.batches or ask.growing) and claimed + len(new) >= ask.claimable:
+    began_live = ask.terms.batches == 0
+    if began_live and not ask.growing and claimed + len(new) >= ask.claimable:
         database.execute("INSERT OR IGNORE INTO finished_live_passes VALUES (?)", (pass_id,))
     if not new:
         return Grant(token, held, 0)

@@ -87,6 +87,7 @@ for at = step, step + count - 1 do
         break
     end
 end
+-- HDEL and HSETNX return how many fields they changed, so a pass is counted only once.
 local open_field = 'open:' .. epoch .. ':' .. task
 if not growing and claimed + new >= batches then
     redis.call('HINCRBY', job, 'open_passes', 0 - redis.call('HDEL', job, open_field))
