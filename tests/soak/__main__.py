@@ -85,7 +85,7 @@ class Soak:
                 getattr(misbehaving, kind)(random.Random(kind))
             stack.callback(self.victim.start().kill)
             # Each with its mean pause between two faults.
-            makers = {misbehaving: 0, parts.Processes(self.victim): 2}
+            makers = {misbehaving: 0, stack.enter_context(parts.Processes(self.victim)): 2}
             if os.geteuid() == 0:
                 (self.folder / "storage").mkdir()
                 storage = stack.enter_context(parts.Storage(self.folder / "storage"))

@@ -19,10 +19,11 @@ from harness.server import Server
 FROZEN_SECONDS = 1.5
 
 
-class Processes:
+class Processes(contextlib.ExitStack):
     """Each public method is one kind of fault, of a server that the jobs are using."""
 
     def __init__(self, victim):
+        super().__init__()
         self._victim = victim
 
     def a_server_is_killed(self, rng):
@@ -38,14 +39,20 @@ class Processes:
         self._signal(rng, signal.SIGKILL)
 
     def a_worker_freezes(self, rng):
-        """Nothing here ever lets it go on."""
-        self._signal(rng, signal.SIGSTOP)
+        """It never goes on. It may outlive its server, so it is killed when the soak ends."""
+        self.callback(_kill_if_there, self._signal(rng, signal.SIGSTOP))
 
     def _signal(self, rng, number):
         while True:
             with contextlib.suppress(psutil.NoSuchProcess, IndexError):  # The pool ends spare ones.
-                return rng.choice(self._victim.workers()).send_signal(number)
+                (worker := rng.choice(self._victim.workers())).send_signal(number)
+                return worker
             time.sleep(0.1)
+
+
+def _kill_if_there(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()
 
 
 class Storage(contextlib.ExitStack):
