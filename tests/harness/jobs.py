@@ -48,10 +48,10 @@ def leftovers(cache_dir):
 
 
 @contextlib.contextmanager
-def raw_stub(server):
+def raw_stub(server, kind=service_pb2_grpc.CalibfeedServiceStub):
     options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
     with grpc.insecure_channel(server.address, options) as channel:
-        yield service_pb2_grpc.CalibfeedServiceStub(channel)
+        yield kind(channel)
 
 
 def raw_upload(stub, data):

@@ -43,7 +43,7 @@ def _known(digest: str) -> "Future[str]":
     return future
 
 
-class Chunks(Iterable[UploadRequest]):
+class Chunks(Iterable[UploadRequest | bytes]):
     """One upload's messages. It keeps a read error, which gRPC would take for a lost link.
 
     If the digest is still being worked out, the upload is an offer, and the digest comes last.
@@ -66,7 +66,7 @@ class Chunks(Iterable[UploadRequest]):
         self._call.set_result(call := stub.Upload.future(iter(self), metadata=metadata))
         return call
 
-    def __iter__(self) -> Iterator[UploadRequest]:
+    def __iter__(self) -> Iterator[UploadRequest | bytes]:
         try:
             yield from self._pieces()
             if not self._known:
@@ -78,7 +78,7 @@ class Chunks(Iterable[UploadRequest]):
             # Hashing failed, and the server refuses an offer without a digest.
             yield UploadRequest(withdrawn=self.withdrawn)
 
-    def _pieces(self) -> Iterator[UploadRequest]:
+    def _pieces(self) -> Iterator[UploadRequest | bytes]:
         with self._path.open("rb") as stream:
             head = stream.read(HEAD_BYTES)
             waits, count = self.size > CHUNK_BYTES, len(head)
@@ -89,7 +89,7 @@ class Chunks(Iterable[UploadRequest]):
                 self._sent(stream.seek(received))
                 count = 0
             while not self.withdrawn and (data := stream.read(CHUNK_BYTES - count)):
-                yield UploadRequest(data=data)
+                yield data
                 self._sent(count + len(data))
                 count = 0
             if count:

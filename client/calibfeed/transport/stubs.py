@@ -1,9 +1,9 @@
-"""The generated stub, with a Fetch whose tensors are not copied."""
+"""The generated stub, with a Fetch and an Upload whose data protobuf does not copy."""
 
 from typing import Any
 
-from calibfeed.contract.wire.framing import Received
-from calibfeed.v1 import fetch_pb2, service_pb2, service_pb2_grpc
+from calibfeed.contract.wire.framing import Received, serialized_upload
+from calibfeed.v1 import dataset_pb2, fetch_pb2, service_pb2, service_pb2_grpc
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["CalibfeedService"].full_name
 
@@ -12,5 +12,8 @@ def stub_on(channel: Any) -> Any:
     stub = service_pb2_grpc.CalibfeedServiceStub(channel)  # type: ignore[no-untyped-call]
     stub.Fetch = channel.unary_stream(
         f"/{_SERVICE}/Fetch", fetch_pb2.FetchRequest.SerializeToString, Received.parse
+    )
+    stub.Upload = channel.stream_unary(
+        f"/{_SERVICE}/Upload", serialized_upload, dataset_pb2.UploadResponse.FromString
     )
     return stub

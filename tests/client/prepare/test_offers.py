@@ -37,7 +37,7 @@ def sent(monkeypatch):
     def counting(self):
         for piece in pieces(self):
             if self.size > SIZE:
-                counts[self] = counts.get(self, 0) + len(piece.data)
+                counts[self] = counts.get(self, 0) + len(getattr(piece, "data", piece))
             yield piece
 
     monkeypatch.setattr(upload.Chunks, "_pieces", counting)

@@ -12,9 +12,14 @@ import calibfeed
 from calibfeed.contract.digests import file_digest
 from calibfeed.prepare.upload import CHUNK_BYTES, upload
 from calibfeed.recipe import File
+from calibfeed.transport.stubs import stub_on
 from calibfeed.v1.dataset_pb2 import UploadRequest
 from harness.jobs import all_of, prepare_request, raw_stub, raw_upload, rows_of, token_file
 from harness.server import wait_for
+
+
+def client_stub(server):
+    return raw_stub(server, stub_on)
 
 
 def sha(data):
@@ -127,7 +132,7 @@ def test_of_ranks_that_send_one_file_together_only_one_reads_it(server, tmp_path
 
     def send(_):
         progress = mock.Mock()
-        with raw_stub(server) as stub:
+        with client_stub(server) as stub:
             upload(stub, (), [(file, path)], progress)
         return progress.sent.call_count
 
@@ -149,7 +154,7 @@ def test_an_upload_that_was_cut_off_is_resumed(server, tmp_path, silent, of_anot
         leave.wait(120)
 
     before, progress = set(os.listdir(server.cache_dir / "uploads")), mock.Mock()
-    with raw_stub(server) as stub:
+    with client_stub(server) as stub:
         call = stub.Upload.future(first_half())
         wait_for(
             lambda: [p for p in server.cache_dir.glob("tmp/*/upload") if p.stat().st_size == half]

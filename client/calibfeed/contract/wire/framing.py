@@ -1,12 +1,13 @@
-"""A FetchResponse's tensor data, framed by hand: protobuf would copy it thrice, and twice again."""
+"""The data of tensors and uploads, framed by hand: protobuf would copy it five times in all."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from calibfeed.v1 import fetch_pb2
+from calibfeed.v1 import dataset_pb2, fetch_pb2
 
 _TENSORS = fetch_pb2.FetchResponse.TENSORS_FIELD_NUMBER
 _DATA = fetch_pb2.Tensor.DATA_FIELD_NUMBER
+_UPLOADED = dataset_pb2.UploadRequest.DATA_FIELD_NUMBER
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
@@ -16,6 +17,13 @@ def framed(head: fetch_pb2.Tensor, data: Any) -> list[Any]:
     """The parts of one entry of FetchResponse.tensors."""
     start = head.SerializeToString() + _prefix(_DATA, len(data))
     return [_prefix(_TENSORS, len(start) + len(data)), start, data]
+
+
+def serialized_upload(piece: dataset_pb2.UploadRequest | bytes) -> bytes:
+    """A message of an Upload. Bytes stand for one that has only `data`."""
+    if isinstance(piece, bytes):
+        return _prefix(_UPLOADED, len(piece)) + piece
+    return piece.SerializeToString()
 
 
 def _prefix(field: int, length: int) -> bytes:
