@@ -20,9 +20,10 @@ EncodeFlat = Callable[[Sequence[str]], tuple[Ids, list[int]] | None]
 _ASCII = 128
 # A word reaches up to the next space that follows anything but white space.
 words_of = re.compile(r"\s*\S+(?:[^\S ]\s*\S*)*|\s+").findall
-# These keep the remembered words under 15 MB.
+# These keep the remembered words under 25 MB.
 MOST_WORDS = 1 << 16
 _LONGEST_WORD = 32
+_MOST_ID_BYTES = 64
 _JOINED_WORDS = 128
 
 
@@ -42,7 +43,7 @@ class Agreement:
         self._fast = fast
         self._reference = reference
         self._by_words = by_words
-        self._words: set[str] = set()
+        self._words: dict[str, bytes] = {}  # With the ids that both engines give each.
         self._verdicts = np.zeros(sys.maxunicode + 1, np.uint8)
         self._try_characters(range(_ASCII))
         self._doubtful_ascii = np.flatnonzero(self._verdicts[:_ASCII] != Verdict.SAME).tolist()
@@ -53,7 +54,7 @@ class Agreement:
         found = [code for code in self._doubtful_ascii if code in data]
         if not data.isascii():
             cells = np.frombuffer(data, np.uint8)
-            rest = cells[cells >= _ASCII].tobytes().decode()
+            rest = cells.take(np.flatnonzero(cells >= _ASCII)).tobytes().decode()
             codes = np.frombuffer(rest.encode("utf-32-le"), np.uint32)
             rare = sorted(set(codes[self._verdicts.take(codes) != Verdict.SAME.value].tolist()))
             self._try_characters([code for code in rare if self._verdicts[code] == Verdict.UNTRIED])
@@ -96,27 +97,36 @@ class Agreement:
 
         transformers is the slow one, and this way it sees only the words that are new.
         """
-        words = [words_of(text) for text in texts]
-        for own, row in zip(words, rows, strict=True):
-            if (apart := self._fast(own)) is None or not np.array_equal(apart[0], row):
-                return False
-        fresh = set().union(*words) - self._words
-        if fresh and not self._holds_on_words(fresh):
+        words, known = [words_of(text) for text in texts], self._words
+        if (fresh := self._agreed_ids(set().union(*words).difference(known))) is None:
             return False
-        if len(self._words) + len(fresh) > MOST_WORDS:
-            self._words.clear()
-        self._words.update(word for word in fresh if len(word) <= _LONGEST_WORD)
-        return True
+        known |= fresh
+        joined = [b"".join(map(known.__getitem__, own)) for own in words]
+        for word, ids in fresh.items():
+            if len(word) > _LONGEST_WORD or len(ids) > _MOST_ID_BYTES:
+                del known[word]
+        if len(known) > MOST_WORDS:
+            known.clear()
+        return joined == [row.tobytes() for row in rows]
 
-    def _holds_on_words(self, words: set[str]) -> bool:
-        """Whether transformers gives each word the ids that fastokens gives it alone."""
+    def _agreed_ids(self, words: set[str]) -> dict[str, bytes] | None:
+        """The ids that fastokens gives each word alone, or None if transformers gives others."""
+        if not words:
+            return {}
         # A few long texts are far quicker than many words. A text's first and last may not join.
         ends = [word for word in words if word[0] != " " or word[-1].isspace()]
-        inner = list(words.difference(ends))
-        groups = [inner[at : at + _JOINED_WORDS] for at in range(0, len(inner), _JOINED_WORDS)]
-        groups += [[word] for word in ends]
-        rows = [found[0] for found in map(self._fast, groups) if found]
-        return len(rows) == len(groups) and self._is_reference([*map("".join, groups)], rows)
+        listed, inner = [*words.difference(ends), *ends], len(words) - len(ends)
+        if (encoded := self._fast(listed)) is None:
+            return None
+        ids, bounds = encoded
+        edges = [*range(0, inner, _JOINED_WORDS), *range(inner, len(listed) + 1)]
+        texts = ["".join(listed[low:high]) for low, high in itertools.pairwise(edges)]
+        rows = [ids[bounds[low] : bounds[high]] for low, high in itertools.pairwise(edges)]
+        if not self._is_reference(texts, rows):
+            return None
+        data, size = ids.tobytes(), ids.itemsize
+        own = [data[size * low : size * high] for low, high in itertools.pairwise(bounds)]
+        return dict(zip(listed, own, strict=True))
 
     def _is_reference(self, texts: Sequence[str], rows: list[Ids]) -> bool:
         try:

@@ -43,18 +43,19 @@ class FastEngine:
 
         Raises Mismatch if the two disagree on the texts that are checked.
         """
-        doubtful = self.agreement.doubtful_characters(texts)
-        if not doubtful:
-            return self._checked(texts)
+        # Encoding comes first, since it leaves each text's UTF-8 with it for the search to use.
+        rows = self.agreement.rows(texts)
+        if not (doubtful := self.agreement.doubtful_characters(texts)):
+            return self._checked(texts, rows)
         if Verdict.DIFFERENT in doubtful.values():
             return [None] * len(texts)
         refused = [any(character in text for character in doubtful) for text in texts]
         taken = [text for text, no in zip(texts, refused, strict=True) if not no]
-        rows = iter(self._checked(taken))
-        return [None if no else next(rows) for no in refused]
+        others = iter(self._checked(taken, self.agreement.rows(taken)))
+        return [None if no else next(others) for no in refused]
 
-    def _checked(self, texts: Sequence[str]) -> Sequence[Ids | None]:
-        if not texts or (rows := self.agreement.rows(texts)) is None:
+    def _checked(self, texts: Sequence[str], rows: list[Ids] | None) -> Sequence[Ids | None]:
+        if not texts or rows is None:
             return [None] * len(texts)
         short = [index for index, text in enumerate(texts) if len(text) <= _CHECKED_CHARACTERS]
         checked = {texts[index]: rows[index] for index in (*short[:1], *short[-1:])}
