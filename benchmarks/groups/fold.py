@@ -20,7 +20,6 @@ from calibfeed_server.pipeline.plan import Chunk
 from calibfeed_server.pipeline.tokenizer.loading import load_tokenizer
 from calibfeed_server.runtime.settings import MIB, Settings
 from calibfeed_server.sources.records import from_records
-from calibfeed_server.store.digests import file_digest
 from calibfeed_server.store.table import TABLE_FILE, Table
 
 _DOCUMENTS = 2000
@@ -44,11 +43,9 @@ def measure(run: Run) -> Iterator[Row]:
     records = corpora.read(run.corpus / corpora.DOCS)[: run.size(_DOCUMENTS)]
 
     def fold(rows: int, folder: Path) -> None:
-        """It ends as a server's build does, by hashing the file."""
         recipe = Recipe(source, tokenizer=TOKENIZER, num_samples=rows, seq_len=SEQ_LEN, fit="pack")
         inputs = [Input(source, from_records(records, "documents"))]
         build_table(recipe, inputs, tokenizer, folder, settings, lambda *_: None, (), executor)
-        file_digest(folder / TABLE_FILE)
 
     rows, ours, theirs = run.size(32_768), [], []
     with run.scratch() as folder:

@@ -151,6 +151,7 @@ class Build:
             await self._tools.remember(self._resolved, result["fingerprint"])
             await asyncio.to_thread(checkpoints.remove, id)
             raise CalibfeedError("The tokenizer loaded differently than before. Try again.")
+        digest = result["built"].pop("digest")
         facts = {
             "id": id,
             "created": time.time(),
@@ -160,7 +161,7 @@ class Build:
             **exclusions.facts_of(tables),
             **result["built"],
         }
-        entry = await self._cache.publish(output, facts)
+        entry = await self._cache.publish(output, facts, digest)
         await asyncio.to_thread(checkpoints.remove, id)
         seconds = time.monotonic() - started
         metrics.BUILDS.labels("ok").inc()

@@ -38,6 +38,7 @@ class Built:
     report: dict[str, Any]
     model: dict[str, Any]
     engine: str
+    digest: str | None = None  # Of the table's file, if that is complete.
 
 
 def build_table(
@@ -68,7 +69,7 @@ def build_table(
         )
     if tokenizer.compressed:
         (folder / TOKENIZER_FILE).write_bytes(tokenizer.compressed)
-    return built
+    return dataclasses.replace(built, digest=writer.digest)
 
 
 @dataclass(frozen=True)

@@ -45,13 +45,17 @@ def check_marker(data: bytes, what: str) -> None:
     refuse_newer(version, what)
 
 
-def seal(folder: Path, facts: dict[str, Any]) -> Manifest:
-    """Write the manifest of the files in `folder`."""
-    paths = sorted(folder.iterdir())
+def seal(folder: Path, facts: dict[str, Any], digest: str | None = None) -> Manifest:
+    """Write the manifest of the files in `folder`. `digest` is the table's, if it is known."""
+    paths, known = sorted(folder.iterdir()), {TABLE_FILE: digest}
     with ThreadPoolExecutor(1) as disk:
         synced = disk.map(sync, paths)  # The disk takes the files while they are hashed.
         files = {
-            path.name: {"digest": file_digest(path), "size": path.stat().st_size} for path in paths
+            path.name: {
+                "digest": known.get(path.name) or file_digest(path),
+                "size": path.stat().st_size,
+            }
+            for path in paths
         }
         list(synced)
     manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from calibfeed.contract.errors import NotFound
 from calibfeed.contract.wire.packed import PACKED
 from calibfeed_server.runtime.settings import MIB, Settings
+from calibfeed_server.store.hashed_file import HashedFile
 from calibfeed_server.store.row_blocks import Lists, RowBlock
 
 T = TypeVar("T")
@@ -65,9 +66,14 @@ class TableWriter:
         self._lists = [name for name in _LISTS if optional.get(name, True)]
         fields = [(name, pa.large_list(pa.from_numpy_dtype(_LISTS[name]))) for name in self._lists]
         self._schema = pa.schema([*fields, ("source", pa.int32())])
-        self._file = pa.OSFile(str(path), "wb")
+        self._file = HashedFile(path)
         self._writer = pa.ipc.new_file(self._file, self._schema)
         self._start_batch()
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the file, once it is complete."""
+        return self._file.digest
 
     def _start_batch(self) -> None:
         # Rows are copied as they come, since a view would keep all that is around it in memory.
@@ -105,6 +111,7 @@ class TableWriter:
         self._pending_bytes += size
         if self._pending_bytes >= _BATCH_BYTES or len(self._sources) >= _BATCH_ROWS:
             self._flush()
+            self._file.start_syncing()
 
     def _flush(self) -> None:
         if not self._sources:

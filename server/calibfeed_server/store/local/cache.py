@@ -176,13 +176,15 @@ class Cache:
         """The size of every table. It blocks."""
         return self.tables.sizes()
 
-    async def publish(self, folder: Path, facts: dict[str, Any]) -> Entry:
+    async def publish(
+        self, folder: Path, facts: dict[str, Any], digest: str | None = None
+    ) -> Entry:
         """Turns a scratch folder with a finished table into the table `facts["id"]`.
 
         With an `origin` among the facts the table is permanent, also if it was there before. If it
-        was there with other rows, that is an error.
+        was there with other rows, that is an error. `digest` is as in `manifest.seal`.
         """
-        manifest = await asyncio.to_thread(manifests.seal, folder, facts)
+        manifest = await asyncio.to_thread(manifests.seal, folder, facts, digest)
         id, size, kind = manifest["id"], manifests.size(manifest), origins.kind_of(manifest)
         self._settings.enforce("cache_size", size, f"The table, at {size:,} bytes,")
         if kind and (earlier := await self.find(id)):  # This also sets a damaged one aside.
