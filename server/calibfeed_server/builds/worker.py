@@ -21,6 +21,10 @@ from calibfeed_server.builds.server_link import ServerLink, end_without_server
 if TYPE_CHECKING:
     from calibfeed_server.sources.access import Access
 
+# The arrays of a chunk and of a table's batch then reuse the pages of those before them.
+_LARGEST_REUSED = 16 * 1024**2
+_MOST_REUSED = 32 * 1024**2
+
 Tasks = queue.SimpleQueue[bytearray]
 
 
@@ -83,7 +87,7 @@ def main() -> None:
     os.dup2(2, 1)  # A library that prints must not write among the answers.
 
     gc.disable()  # Imports make many objects and no garbage.
-    from calibfeed_server.runtime import hidden_torch, logs
+    from calibfeed_server.runtime import allocator, hidden_torch, logs
     from calibfeed_server.sources.access import Access
     from calibfeed_server.store.local.cache import Cache
 
@@ -91,6 +95,7 @@ def main() -> None:
     if not with_torch:
         hidden_torch.hide()
     logs.configure(settings)
+    allocator.keep_freed_memory(_LARGEST_REUSED, _MOST_REUSED)
     cache = Cache(settings)
     access = Access(settings, cache.memo, cache.uploads)
     # Before the first task comes, so that it overlaps with the caller's upload.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,16 @@ from calibfeed_server.pipeline.attached import carried_media, holds_media
 from calibfeed_server.pipeline.items import Dropped
 from calibfeed_server.pipeline.plan import Chunk, Plan
 from calibfeed_server.pipeline.report.examining import EXAMINED, Examiner
-from calibfeed_server.pipeline.samples import Samples
+from calibfeed_server.pipeline.samples import Hasher, Samples
 from calibfeed_server.pipeline.stages.base import ArrayStage, Context, MapStage
+from calibfeed_server.pipeline.stages.encoding import Encode
+from calibfeed_server.pipeline.stages.expanding import ExpandMedia
 from calibfeed_server.pipeline.stages.fitting import Cut
-from calibfeed_server.pipeline.stages.pairing import has_tensors
+from calibfeed_server.pipeline.stages.pairing import EncodePartners, has_tensors
+from calibfeed_server.pipeline.stages.rendering import Render
+from calibfeed_server.pipeline.stages.selecting import FilterRecords
 from calibfeed_server.pipeline.stages.table import STAGES, usual_stages
+from calibfeed_server.pipeline.text_records import text_samples
 from calibfeed_server.pipeline.token_records import token_samples
 from calibfeed_server.pipeline.tokenizer.encoder import TextEncoder
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
@@ -27,6 +33,9 @@ from calibfeed_server.sources.notes import Notes
 from calibfeed_server.sources.portions import Portion, PortionName
 from calibfeed_server.sources.records import MediaFile, Record, SourceFiles
 from calibfeed_server.store.record_hashes import RecordSet
+
+# The stages that the short cuts stand for. A chunk that has any other takes the long way.
+_SHORTENED = [FilterRecords, Render, Encode, EncodePartners, ExpandMedia]
 
 
 @dataclass(frozen=True)
@@ -111,15 +120,16 @@ class Mapper:
                 samples = stage.apply(samples) if isinstance(stage, ArrayStage) else samples
             return samples
 
-        if not chunk.error and (samples := token_samples(batch, of_items, context)):
+        usual = not chunk.error and _is_usual(of_items, context)
+        if usual and (samples := token_samples(batch, context)):
             return fitted(samples)
-        items = list(through(of_items, _records(batch, chunk.error)))
-        masked = context.recipe.loss_mask is not None
-        apart = has_tensors(context.recipe, context.tokenizer)
-        samples = Samples.of(items, masked=masked, apart=apart)
+        records, tried = itertools.tee(_records(batch, chunk.error))
+        found = text_samples(tried, context) if usual else None
+        del tried  # Or it would keep all records in memory.
+        samples, hasher = found or _one_by_one(records, of_items, context)
         if context.excluded:
-            return fitted(samples.with_hashes(items))
-        return fitted(samples).with_hashes(items)
+            return fitted(samples.with_hashes(hasher))
+        return fitted(samples).with_hashes(hasher)
 
     def needs_local_files(self, chunk: Chunk) -> bool:
         """Whether mapping the chunk may open a file that only the server's machine has."""
@@ -176,6 +186,27 @@ class Inline:
 
 def _reopened(files: SourceFiles, place: tuple[Access, Path] | None) -> SourceFiles:
     return files.reopen(*place) if place and files.reopen else files
+
+
+def _is_usual(stages: Sequence[MapStage], context: Context) -> bool:
+    """Whether the short cuts for tokens and for text may stand in for these stages."""
+    source = context.source
+    named = (source.text, source.messages, source.tools, source.system_prompt)
+    return (
+        list(map(type, stages)) == _SHORTENED
+        and all(option is None for option in named)
+        and not (source.filters or source.as_chat or source.prompt_only)
+        and not context.tokenizer.processor
+    )
+
+
+def _one_by_one(
+    records: Iterator[Record | Dropped], stages: Sequence[MapStage], context: Context
+) -> tuple[Samples, Hasher]:
+    items = list(through(stages, records))
+    masked = context.recipe.loss_mask is not None
+    samples = Samples.of(items, masked=masked, apart=has_tensors(context.recipe, context.tokenizer))
+    return samples, lambda at: items[at].origin.hashes()
 
 
 def _records(batch: Batch, error: CalibfeedError | None) -> Iterator[Record | Dropped]:

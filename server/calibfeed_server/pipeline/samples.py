@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ from calibfeed_server.store.row_blocks import Counts, Lists, concatenated, gathe
 
 Flags = NDArray[np.bool_]
 Which = slice | NDArray[Any]
+# Gives the hashes of the record at a place in its chunk.
+Hasher = Callable[[int], bytes]
 
 # What `Samples.facts` holds for each record.
 FACTS = np.dtype(
@@ -155,10 +157,10 @@ class Samples:
         facts = self.having(start=ids.starts, size=ids.lengths, **columns).facts
         return Samples(facts, self.about, ids.values, mask)
 
-    def with_hashes(self, items: Sequence[Any]) -> "Samples":
-        """The samples with the hashes of those still live. They were made `of` these items."""
+    def with_hashes(self, hasher: Hasher) -> "Samples":
+        """The samples with the hashes of those still live."""
         hashes = np.zeros((len(self), 3), "<u8")
-        data = b"".join([item.origin.hashes() for item in itertools.compress(items, self.live)])
+        data = b"".join(map(hasher, np.flatnonzero(self.live).tolist()))
         hashes[self.live] = np.frombuffer(data, "<u8").reshape(-1, 3)
         return self.having(hashes=hashes)
 

@@ -4,39 +4,24 @@ It gives what the stages would give for each record, and leaves to them any chun
 is in doubt or at fault, so that only they have messages.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from calibfeed_server.pipeline.items import Dropped, Mask, Origin
 from calibfeed_server.pipeline.records.forms.tokens import IGNORED_LABEL, MASKS
 from calibfeed_server.pipeline.records.hashing import token_hashes
 from calibfeed_server.pipeline.samples import FACTS, Samples, Traits
-from calibfeed_server.pipeline.stages.base import Context, MapStage
-from calibfeed_server.pipeline.stages.encoding import Encode
-from calibfeed_server.pipeline.stages.expanding import ExpandMedia
-from calibfeed_server.pipeline.stages.pairing import EncodePartners
-from calibfeed_server.pipeline.stages.rendering import Render
-from calibfeed_server.pipeline.stages.selecting import FilterRecords
+from calibfeed_server.pipeline.stages.base import Context
 from calibfeed_server.sources.batches import Batch
 from calibfeed_server.sources.vocabulary import TOKENS
 from calibfeed_server.store.row_blocks import Lists, Values
 
-_STANDS_FOR = [FilterRecords, Render, Encode, EncodePartners, ExpandMedia]
 _COLUMNS = {TOKENS, *MASKS, "labels", "attention_mask", "position_ids", "token_type_ids"}
 
 
-def token_samples(batch: Batch, stages: Sequence[MapStage], context: Context) -> Samples | None:
-    """What these stages make of a loaded batch, or None if they must be asked."""
-    source = context.source
-    named = (source.text, source.messages, source.tools, source.system_prompt)
-    if (
-        list(map(type, stages)) != _STANDS_FOR
-        or any(option is not None for option in named)
-        or (source.filters or source.as_chat or source.prompt_only or context.tokenizer.processor)
-        or (found := batch.number_columns()) is None
-        or not {TOKENS} <= found.columns.keys() <= _COLUMNS
-    ):
+def token_samples(batch: Batch, context: Context) -> Samples | None:
+    """What the usual stages make of a loaded batch, or None if they must be asked."""
+    found = batch.number_columns()
+    if found is None or not {TOKENS} <= found.columns.keys() <= _COLUMNS:
         return None
     lengths = found.columns[TOKENS].lengths
     if not all(np.array_equal(column.lengths, lengths) for column in found.columns.values()):

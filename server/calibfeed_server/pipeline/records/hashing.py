@@ -3,11 +3,11 @@
 import functools
 import hashlib
 import json
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from calibfeed_server.pipeline.items import MARKS, Chat, Ids, Tokens, Waveform
 from calibfeed_server.pipeline.samples import Samples
@@ -55,13 +55,11 @@ def sample_digests(samples: Samples) -> Values:
 
 def sample_checksums(samples: Samples) -> Hashes:
     """Like `sample_digests`, far faster, and only good enough to estimate a share of duplicates."""
-    ids, sums = Lists(samples.flat(samples.ids), samples.sizes), np.zeros(len(samples), np.uint32)
-    filled = ids.lengths > 0
-    sums[filled] = np.add.reduceat(ids.values.view(np.uint32), ids.starts[filled], dtype=np.uint32)
-    checks = list(map(zlib.crc32, _bytes_of(ids)))
+    tokens = _bytes_of(Lists(samples.flat(samples.ids), samples.sizes))
+    checks = map(xxhash.xxh3_64_intdigest, tokens)
     if tensors := _tensors(samples):
-        checks = list(map(zlib.crc32, tensors, checks))
-    return np.array(checks, np.uint64) << np.uint64(32) | sums
+        checks = map(xxhash.xxh3_64_intdigest, tensors, checks)
+    return np.fromiter(checks, np.uint64, len(samples))
 
 
 def _tensors(samples: Samples) -> list[Any]:

@@ -318,5 +318,11 @@ def checked_text(text: str, origin: Origin) -> str:
         raise BadRecord(
             f"the text holds the lone surrogate {text[error.start]!r}, which is not a character"
         ) from None
-    origin.placeholders = data.count(b"<unk>") if b"<" in data else 0
+    origin.placeholders = placeholders_in(data)
     return text
+
+
+def placeholders_in(data: bytes) -> int:
+    """How often a text says "<unk>". A search for one byte is many times faster than for five."""
+    first = data.find(b"<")
+    return data.count(b"<unk>", first, data.rfind(b">") + 1) if first >= 0 else 0

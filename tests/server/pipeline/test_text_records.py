@@ -1,0 +1,66 @@
+"""Records of nothing but text give the same table by their short cut as through the stages."""
+
+import random
+
+import pytest
+
+from calibfeed.errors import InvalidRequest
+from calibfeed.recipe import FITS
+from calibfeed_server.pipeline import mapping, plan
+from calibfeed_server.pipeline.stages.rendering import Render
+from harness.models import GPT2, SMOL
+from harness.tables import build, word_tokenizer, words
+
+TOKENIZERS = {
+    "framed": lambda: word_tokenizer(bos=True, eos=True),
+    "bare": word_tokenizer,
+    "chat model": lambda: SMOL,
+    "fastokens": lambda: GPT2,
+}
+USUAL = ["", " \n", "é 你好", "a <unk> b <unk>", "x > y < z", "a\x04b", "a \ufdd0image\ufdd0 b"]
+UNUSUAL = [
+    *("<s> w1", "<s>", "a \ud800", '{"format": "text"}', '{"a": 1}', None, 7, ["w1"], {}),
+    {"text": "w1", "answer": "w2 w3"},
+    {"text": ["w1"]},
+    {"Text": "w1"},
+]
+
+
+def records(odd):
+    rng = random.Random(0)
+    values = [words(rng.randrange(1, 20), rng.randrange(3)) for _ in range(60)] + odd
+    rng.shuffle(values)
+    return [
+        {"text": value} if isinstance(value, str) and rng.random() < 0.7 else value
+        for value in values
+    ]
+
+
+def through_the_stages(*arguments, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mapping, "text_samples", lambda *_: None)
+        return build(*arguments, **options)
+
+
+@pytest.mark.parametrize("fit", FITS)
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_texts_skip_the_stages_and_give_their_table(monkeypatch, kind, fit):
+    rows, tokenizer = records(USUAL), TOKENIZERS[kind]()
+    options = {"fit": fit, "seq_len": 9, "dedupe": True}
+    expected = through_the_stages(rows, tokenizer, **options)
+    monkeypatch.delattr(Render, "_document")
+    assert build(rows, tokenizer, **options) == expected
+
+
+@pytest.mark.parametrize("masked", [None, "assistant"])
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_unusual_records_among_texts_are_read_as_ever(monkeypatch, kind, masked):
+    monkeypatch.setattr(plan, "CHUNK_RECORDS", 3)
+    rows, tokenizer = records(USUAL + UNUSUAL), TOKENIZERS[kind]()
+    options = {"on_bad_row": "skip", "loss_mask": masked}
+    assert build(rows, tokenizer, **options) == through_the_stages(rows, tokenizer, **options)
+
+
+def test_a_fault_among_texts_is_that_record_s():
+    with pytest.raises(InvalidRequest, match=r"line 2: .*lone surrogate"):
+        build(["a", "b \ud800", "c"], GPT2)
