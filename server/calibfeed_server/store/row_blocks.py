@@ -43,10 +43,10 @@ class Lists(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[Any], dtype: type[np.generic]) -> "Lists":
-        """A row that is None is empty."""
-        arrays = [np.asarray(() if row is None else row, dtype) for row in rows]
+        """A row that is None is empty. A single one is not copied."""
+        arrays = [np.ascontiguousarray(() if row is None else row, dtype) for row in rows]
         lengths = np.array(list(map(len, arrays)), np.int64)
-        return cls(np.concatenate([np.empty(0, dtype), *arrays]), lengths)
+        return cls(concatenated(arrays or [np.empty(0, dtype)]), lengths)
 
     @classmethod
     def joined(cls, parts: Sequence["Lists"]) -> "Lists":
