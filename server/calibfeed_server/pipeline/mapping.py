@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,10 +122,8 @@ class Mapper:
         usual = not chunk.error and _is_usual(of_items, context)
         if usual and (samples := token_samples(batch, context)):
             return fitted(samples)
-        records, tried = itertools.tee(_records(batch, chunk.error))
-        found = text_samples(tried, context) if usual else None
-        del tried  # Or it would keep all records in memory.
-        samples, hasher = found or _one_by_one(records, of_items, context)
+        found = text_samples(batch, context) if usual else None
+        samples, hasher = found or _one_by_one(_records(batch, chunk.error), of_items, context)
         if context.excluded:
             return fitted(samples.with_hashes(hasher))
         return fitted(samples).with_hashes(hasher)

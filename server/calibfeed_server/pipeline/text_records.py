@@ -5,7 +5,6 @@ is in doubt or at fault, so that only they have messages.
 """
 
 import itertools
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,29 +15,23 @@ from calibfeed_server.pipeline.records.hashing import record_hashes
 from calibfeed_server.pipeline.samples import FACTS, Hasher, Samples, Traits
 from calibfeed_server.pipeline.stages.base import Context
 from calibfeed_server.pipeline.stages.rendering import placeholders_in
-from calibfeed_server.sources.records import Record
-from calibfeed_server.sources.vocabulary import TEXT
+from calibfeed_server.sources.batches import Batch
 from calibfeed_server.store.row_blocks import Lists
 
 
-def text_samples(
-    records: Iterable[Record | Dropped], context: Context
-) -> tuple[Samples, Hasher] | None:
-    """What the usual stages make of these records, or None if they must be asked."""
-    if context.recipe.loss_mask is not None:
+def text_samples(batch: Batch, context: Context) -> tuple[Samples, Hasher] | None:
+    """What the usual stages make of a loaded batch, or None if they must be asked."""
+    if context.recipe.loss_mask is not None or not (records := batch.texts()):
         return None
-    places, texts = [], []
-    for record in records:
-        if isinstance(record, Dropped) or (text := _only_text(record)) is None:
-            return None
-        places.append((record.file, record.index))
-        texts.append(text)
+    files, indexes, texts = zip(*records, strict=True)
+    if any(text.startswith('{"') for text in texts):  # It may be a request's settings.
+        return None
     live = [not is_blank(text) for text in texts]
     if (encoded := _encoded(list(itertools.compress(texts, live)), context)) is None:
         return None
     tokens, traits = encoded
     own = np.zeros(len(traits), FACTS)
-    own["file"], own["index"] = np.array(places)[live].T
+    own["file"], own["index"] = np.array([files, indexes])[:, live]
     own["size"] = own["length"] = own["encoded"] = tokens.lengths
     own["head"], own["tail"] = len(context.tokenizer.prefix), len(context.tokenizer.suffix)
     own["start"], own["live"] = tokens.starts, True
@@ -46,17 +39,9 @@ def text_samples(
     facts[live], about[live] = own, np.fromiter(traits, object)
 
     def hashes(at: int) -> bytes:
-        file, index = places[at]
-        return record_hashes(context.stream.file_ids[file], index, texts[at], None)()
+        return record_hashes(context.stream.file_ids[files[at]], indexes[at], texts[at], None)()
 
     return Samples(facts, about, tokens.values, None), hashes
-
-
-def _only_text(record: Record) -> str | None:
-    """The text of a record that has nothing else. JSON in it may be a request's settings."""
-    value = record.value
-    text = value.get(TEXT) if type(value) is dict and len(value) == 1 else value
-    return text if type(text) is str and not text.startswith('{"') else None
 
 
 def _encoded(texts: list[str], context: Context) -> tuple[Lists, list[Traits]] | None:

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibfeed_server.sources.records import Fetch, NumberColumns, Pick, Positions, Record, Run
+from calibfeed_server.sources.records import (
+    Fetch,
+    NumberColumns,
+    Pick,
+    Positions,
+    Record,
+    Run,
+    TextRecord,
+)
 from calibfeed_server.store.row_blocks import Lists
 
 _THREADS = 8
@@ -55,6 +63,15 @@ class Batch:
         """Parses the records of a batch that is loaded. A fault is raised in its record's turn."""
         picks = [(run, place) for run in self.runs for place in range(len(run.sizes))]
         return (run.record(place) for run, place in map(picks.__getitem__, self.order.tolist()))
+
+    def texts(self) -> list[TextRecord] | None:
+        """The records of a loaded batch, if each holds nothing but a text."""
+        found = []
+        for run in self.runs:
+            if (own := run.texts()) is None:
+                return None
+            found += own
+        return [found[at] for at in self.order.tolist()]
 
     def number_columns(self) -> NumberColumns | None:
         """The records of a loaded batch as arrays, if all have the same lists of whole numbers."""

@@ -1,6 +1,7 @@
 """What sources hand to the pipeline."""
 
 import abc
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from calibfeed.contract.errors import CalibfeedError
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.notes import Notes
+from calibfeed_server.sources.vocabulary import TEXT
 from calibfeed_server.store.row_blocks import Lists
 
 if TYPE_CHECKING:
@@ -72,6 +74,10 @@ class Record:
     size: int = field(default=0, compare=False)  # About how many bytes it has.
 
 
+# The file, the index and the text of a record that has nothing else.
+TextRecord = tuple[int, int, str]
+
+
 class NumberColumns(NamedTuple):
     """Records that hold nothing but lists of whole numbers, such as `input_ids`."""
 
@@ -125,6 +131,19 @@ class Run(abc.ABC):
 
     def number_columns(self) -> NumberColumns | None:
         """The records as arrays, if all their columns are lists of whole numbers."""
+        return None
+
+    def texts(self) -> list[TextRecord] | None:
+        """The records, if each is a string or has only a string under `text`."""
+        found = []
+        with contextlib.suppress(CalibfeedError):
+            for record in map(self.record, range(len(self.sizes))):
+                value = record.value
+                text = value.get(TEXT) if type(value) is dict and len(value) == 1 else value
+                if type(text) is not str:
+                    return None
+                found.append((record.file, record.index, text))
+            return found
         return None
 
 

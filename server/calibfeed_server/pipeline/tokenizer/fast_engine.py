@@ -23,7 +23,9 @@ PROBES = (
     " ",
 )
 
-# Of each chunk, both engines encode two texts up to this long, and this much of the longest.
+# Texts are checked in groups of about so many characters, however large their chunk is.
+GROUP_CHARACTERS = 512 * 1024
+# Of each group, both engines encode two texts up to this long, and this much of the longest.
 _CHECKED_CHARACTERS = 4096
 
 
@@ -43,6 +45,9 @@ class FastEngine:
 
         Raises Mismatch if the two disagree on the texts that are checked.
         """
+        return [ids for group in _groups(texts) for ids in self._encode_group(group)]
+
+    def _encode_group(self, texts: Sequence[str]) -> Sequence[Ids | None]:
         # Encoding comes first, since it leaves each text's UTF-8 with it for the search to use.
         rows = self.agreement.rows(texts)
         if not (doubtful := self.agreement.doubtful_characters(texts)):
@@ -76,6 +81,15 @@ class FastEngine:
             ids, bounds = self._engine.encode_batch_flat(list(texts)) if texts else (b"", b"")
             return np.frombuffer(ids, "<i4"), np.frombuffer(bounds, "<u8").tolist()
         return None
+
+
+def _groups(texts: Sequence[str]) -> Iterator[Sequence[str]]:
+    """The texts in order. A group ends with the text that takes it to `GROUP_CHARACTERS`."""
+    start = size = 0
+    for stop, text in enumerate(texts, 1):
+        if (size := size + len(text)) >= GROUP_CHARACTERS or stop == len(texts):
+            yield texts[start:stop]
+            start, size = stop, 0
 
 
 def load_fast_engine(

@@ -9,7 +9,7 @@ from calibfeed.contract.options import suggestion
 from calibfeed_server.sources.formats.base import FileFormat, Reader, Reading
 from calibfeed_server.sources.formats.decoding import Text
 from calibfeed_server.sources.formats.json_cursor import Cursor
-from calibfeed_server.sources.formats.json_values import DECODER, parse_json
+from calibfeed_server.sources.formats.json_values import DECODER, only_texts, parse_json
 from calibfeed_server.sources.formats.lines import LineReader
 from calibfeed_server.sources.formats.spans import Piece, SpanReader
 from calibfeed_server.sources.shard import Shard
@@ -75,6 +75,9 @@ class JsonLinesReader(LineReader):
     def parse(self, text: str, where: str) -> Any:
         # Files that were joined with `cat` keep a byte-order mark in the middle.
         return parse_json(text.removeprefix("\ufeff"), where, self.reading.settings)
+
+    def texts(self, pieces: list[bytes]) -> list[str] | None:
+        return only_texts(pieces, self.reading.settings)
 
 
 class JsonReader(SpanReader):

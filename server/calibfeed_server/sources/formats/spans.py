@@ -53,6 +53,10 @@ class SpanReader(Reader):
         while block := list(itertools.islice(found, _SPANS_AT_ONCE)):
             yield np.array(block, dtype=np.int64)
 
+    def texts(self, pieces: list[bytes]) -> list[str] | None:
+        """A subclass may know a fast way to the texts of records that hold nothing else."""
+        return None
+
     def where(self, index: int, line: int) -> str:
         return f"{self.shard.name} line {line}"
 

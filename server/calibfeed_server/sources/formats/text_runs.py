@@ -1,5 +1,6 @@
 """Records of a text file that are found but not parsed: as bytes, or as spans of the file."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from calibfeed_server.sources.formats.base import Spool
 from calibfeed_server.sources.formats.decoding import Text
 from calibfeed_server.sources.notes import Notes
-from calibfeed_server.sources.records import Fetch, Positions, Record, Run
+from calibfeed_server.sources.records import Fetch, Positions, Record, Run, TextRecord
 from calibfeed_server.sources.shard import Shard
 
 # A row for each record: offset, size and line.
@@ -26,6 +27,8 @@ class Parser(Protocol):
     text: Text
 
     def record(self, index: int, line: int, data: bytes) -> Record: ...
+
+    def texts(self, pieces: list[bytes]) -> list[str] | None: ...
 
     def detached(self) -> "Parser": ...
 
@@ -57,6 +60,11 @@ class Pieces(Run):
 
     def record(self, place: int) -> Record:
         return self.parser.record(self.indexes[place], self.lines[place], self.data[place])
+
+    def texts(self) -> list[TextRecord] | None:
+        if (texts := self.parser.texts(self.data)) is None:
+            return super().texts()
+        return list(zip(itertools.repeat(self.parser.number), self.indexes, texts))
 
     def gather(self, parts: Sequence[tuple["Pieces", Positions]]) -> "Pieces":
         gathered = Pieces(self.parser.detached())

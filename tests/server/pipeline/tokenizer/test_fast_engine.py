@@ -7,7 +7,12 @@ import pytest
 
 from calibfeed_server.pipeline import plan
 from calibfeed_server.pipeline.tokenizer import agreement
-from calibfeed_server.pipeline.tokenizer.fast_engine import FastEngine, Mismatch, load_fast_engine
+from calibfeed_server.pipeline.tokenizer.fast_engine import (
+    GROUP_CHARACTERS,
+    FastEngine,
+    Mismatch,
+    load_fast_engine,
+)
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 from calibfeed_server.runtime.settings import Settings
 from harness.models import GPT2, ON_OLDEST_TRANSFORMERS, SMOL, reference
@@ -69,6 +74,13 @@ def test_an_engine_that_disagrees_during_a_build_is_not_believed(texts):
     table = build(texts, tokenizer, seq_len=10_000)
     assert (table.rows, table.engine) == (byte_reference()(texts)["input_ids"], "transformers")
     assert build(["sound"], tokenizer).engine == "fastokens"
+
+
+def test_a_large_chunk_is_checked_as_often_as_small_ones():
+    sound = ["a" * 1024] * (GROUP_CHARACTERS // 1024)
+    fast = FastEngine(Faulty("FAULT"), wrap(byte_reference()).encode)
+    with pytest.raises(Mismatch):
+        fast.encode([*sound, "a FAULT", *sound])
 
 
 def checked_by_words(engine):
