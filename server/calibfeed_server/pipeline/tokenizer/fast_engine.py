@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -99,7 +100,9 @@ def load_fast_engine(
     with _ignoring_refusal():
         import fastokens
 
-        engine = fastokens.Tokenizer.from_json_str(definition)
+        # Loading leaves many small holes in its thread's heap, which slow every later malloc there.
+        with ThreadPoolExecutor(1) as apart:
+            engine = apart.submit(fastokens.Tokenizer.from_json_str, definition).result()
         fast = FastEngine(engine, reference, by_words=by_words)
         added = [token["content"] for token in engine.added_tokens()]
         return fast if fast.agreement.holds_on(probe_texts(added)) else None
