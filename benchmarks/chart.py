@@ -14,7 +14,8 @@ def draw() -> Path:
     timed: dict[str, results.Row] = {}
     for group in ("docs", "chats", "images"):
         for row in results.load(group):
-            timed.setdefault(row.work, row)
+            if row.ours.name == "calibfeed":
+                timed.setdefault(row.work, row)
     figure = Figure(figsize=(9, 5), layout="constrained")
     axes, rows = figure.subplots(), list(timed.values())
     for at, row in enumerate(rows):

@@ -56,9 +56,10 @@ class Agreement:
             cells = np.frombuffer(data, np.uint8)
             rest = cells.take(np.flatnonzero(cells >= _ASCII)).tobytes().decode()
             codes = np.frombuffer(rest.encode("utf-32-le"), np.uint32)
-            rare = sorted(set(codes[self._verdicts.take(codes) != Verdict.SAME.value].tolist()))
-            self._try_characters([code for code in rare if self._verdicts[code] == Verdict.UNTRIED])
-            found += [code for code in rare if self._verdicts[code] != Verdict.SAME]
+            codes = codes[self._verdicts.take(codes) != Verdict.SAME.value]
+            rare = np.array(sorted(set(codes.tolist())), np.int64)
+            self._try_characters(rare[self._verdicts[rare] == Verdict.UNTRIED.value].tolist())
+            found += rare[self._verdicts[rare] != Verdict.SAME.value].tolist()
         return {chr(code): Verdict(self._verdicts[code]) for code in found}
 
     def _try_characters(self, codes: Sequence[int]) -> None:

@@ -1,0 +1,103 @@
+"""The steps that calibfeed's promises demand of a cold build of chats, and nothing else.
+
+Both sides hash the file while bare gRPC carries it. The server parses, renders and encodes a
+sample, checks fastokens, hashes each record, and syncs the ids. It has no worker, cache or report.
+"""
+
+import hashlib
+import json
+import multiprocessing
+import os
+import random
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import grpc
+import numpy as np
+
+from benchmarks.programs.stopwatch import SEED, SEQ_LEN, TOKENIZER, as_messages, job, time_loader
+from calibfeed.contract.digests import file_digest
+from calibfeed.prepare.upload import CHUNK_BYTES
+
+_MESSAGE_LIMIT = [("grpc.max_receive_message_length", -1)]
+
+
+def sample(records: int, count: int) -> list[int]:
+    return random.Random(SEED).sample(range(records), count)
+
+
+def _serve(folder: Path, count: int, ports: Any) -> None:
+    from calibfeed_server.pipeline.items import Chat
+    from calibfeed_server.pipeline.records.hashing import record_hashes
+    from calibfeed_server.pipeline.tokenizer.loading import load_tokenizer
+    from calibfeed_server.pipeline.tokenizer.plain_chats import PlainRenderer
+    from calibfeed_server.runtime import allocator, hidden_torch
+    from calibfeed_server.runtime.settings import Settings
+    from calibfeed_server.sources.formats.lines import whole_lines
+
+    hidden_torch.hide()
+    allocator.keep_freed_memory()
+    loaded = load_tokenizer(TOKENIZER, revision=None, trust_remote_code=False, settings=Settings())
+    template = PlainRenderer(loaded.reference.chat_template, loaded.reference.special_tokens_map)
+    assert (engine := loaded.fast)
+    engine.encode(["Ready?", "Ready."])
+
+    def stored(pieces: Iterator[bytes], file: Any, digest: Any) -> Iterator[bytes]:
+        with ThreadPoolExecutor(1) as hashing:
+            for piece in pieces:
+                hashing.submit(digest.update, piece)
+                file.write(piece)
+                yield piece
+
+    def build(pieces: Iterator[bytes], _: Any) -> bytes:
+        with (folder / "upload").open("w+b", buffering=0) as file:
+            blocks = whole_lines(stored(pieces, file, upload := hashlib.sha256()), lambda *_: None)
+            spans = [(n, at + start) for at, _, own in blocks for start, n, _ in own.tolist()]
+            lines = [os.pread(file.fileno(), *spans[at]) for at in sample(len(spans), count)]
+        chats = [as_messages(json.loads(line)["conversations"]) for line in lines]
+        texts = [str(template.render(chat, False)) for chat in chats]
+        pairs = zip(texts, engine.encode(texts), strict=True)
+        rows = [(loaded.encode([text])[0] if ids is None else ids)[:SEQ_LEN] for text, ids in pairs]
+        hashes = [record_hashes("", at, Chat(chat), None)() for at, chat in enumerate(chats)]
+        table = np.concatenate([list(map(len, rows)), *rows], dtype=np.int32)
+        with (folder / "table").open("wb", buffering=0) as file:
+            file.write(b"".join([table.data, *hashes, hashlib.sha256(table.data).digest()]))
+            os.fsync(file.fileno())
+        return upload.digest() + table.astype(np.uint16).tobytes()
+
+    methods = {"Build": grpc.stream_unary_rpc_method_handler(build)}
+    handler = grpc.method_handlers_generic_handler("Bare", methods)
+    server = grpc.server(ThreadPoolExecutor(1), [handler])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    ports.put(port)
+    server.wait_for_termination()
+
+
+def _batches(source: Path, count: int, port: int, as_tensor: Any) -> Iterator[Any]:
+    with (
+        grpc.insecure_channel(f"127.0.0.1:{port}", _MESSAGE_LIMIT) as channel,
+        source.open("rb") as file,
+    ):
+        call = channel.stream_unary("/Bare/Build").future(iter(lambda: file.read(CHUNK_BYTES), b""))
+        digest, answer = bytes.fromhex(file_digest(source)), call.result()
+    assert answer.startswith(digest)
+    lengths, ids = np.split(np.frombuffer(answer, np.uint16, offset=len(digest)), [count])
+    for row in np.split(ids, np.cumsum(lengths)[:-1]):
+        wide = row.astype(np.int64)[None]
+        yield {"input_ids": as_tensor(wide), "attention_mask": as_tensor(np.ones_like(wide))}
+
+
+if __name__ == "__main__":
+    import grpc._channel
+    import torch
+
+    options, context = job(), multiprocessing.get_context("spawn")
+    source, count, ports = Path(options["source"]), options["num_samples"], context.Queue()
+    context.Process(
+        target=_serve, args=(Path(options["folder"]), count, ports), daemon=True
+    ).start()
+    port = ports.get(timeout=300)
+    time_loader(lambda: _batches(source, count, port, torch.from_numpy))
