@@ -41,7 +41,8 @@ def _serve(folder: Path, count: int, ports: Any) -> None:
     allocator.keep_freed_memory()
     loaded = load_tokenizer(TOKENIZER, revision=None, trust_remote_code=False, settings=Settings())
     template = PlainRenderer(loaded.reference.chat_template, loaded.reference.special_tokens_map)
-    assert (engine := loaded.fast)
+    engine = loaded.fast
+    assert engine
     engine.encode(["Ready?", "Ready."])
 
     def stored(pieces: Iterator[bytes], file: Any, digest: Any) -> Iterator[bytes]:
