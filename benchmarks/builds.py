@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks import corpora, reference, warming
 from benchmarks.processes import Server, Timed, alone, program, server
 from benchmarks.programs.stopwatch import SEQ_LEN, TOKENIZER
+from benchmarks.programs.with_bare_build import shuffled
 from benchmarks.run import Run
 
 Job = dict[str, Any]
@@ -40,6 +41,18 @@ def new_client(job: Job, named: Server, folder: Path) -> Timed:
     timed, _ = alone(program("with_calibfeed", options, folder))
     reference.check_sample(timed.rows, job["source"], named.cache, job["num_samples"])
     return timed
+
+
+def bare_steps(job: Job, run: Run) -> float:
+    """Seconds of a cold build by `with_bare_build`, which shows the least that one can take."""
+    with run.scratch() as folder:
+        timed, _ = alone(program("with_bare_build", job | {"folder": folder}, folder))
+    order = shuffled(len(corpora.read(job["source"])))
+    rows = (reference.encoded(job["source"], [index])[0] for index in order)
+    # `in` moves along the rows, so this finds the given ones in their order, with any gaps.
+    right = len(timed.rows) == job["num_samples"] and all(row in rows for row in timed.rows)
+    reference.expect(right, "The bare steps")
+    return timed.last
 
 
 def first_ever(job: Job, run: Run) -> float:

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from benchmarks import builds, corpora, reference
+from benchmarks import builds, reference
 from benchmarks.processes import alone, program
-from benchmarks.programs.with_bare_build import sample
 from benchmarks.results import Figure, Row
 from benchmarks.run import Run
 
@@ -19,7 +18,7 @@ def measure(run: Run) -> Iterator[Row]:
     seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
     bare = Figure("the bare steps", "s", [])
     for _ in range(run.repeats):
-        bare.values.append(_bare(job, run))
+        bare.values.append(builds.bare_steps(job, run))
         sides = {"calibfeed": _ours(job, run)}
         sides |= {name: _theirs(job, run, batched) for name, batched in _PEERS.items()}
         for side, values in sides.items():
@@ -31,15 +30,6 @@ def measure(run: Run) -> Iterator[Row]:
             yield Row(work, ours, Figure(peer, "s", seconds[work, peer]), "faster", bound)
     batched = Figure(_BATCHED, "s", seconds["Cold build, chats", _BATCHED])
     yield Row("Cold build, chats, by its bare steps alone", bare, batched, "faster")
-
-
-def _bare(job: builds.Job, run: Run) -> float:
-    source, rows = job["source"], job["num_samples"]
-    with run.scratch() as folder:
-        timed, _ = alone(program("with_bare_build", job | {"folder": folder}, folder))
-    chosen = sample(len(corpora.read(source)), rows)
-    reference.expect(timed.rows == reference.encoded(source, chosen), "The bare steps")
-    return timed.last
 
 
 def _ours(job: builds.Job, run: Run) -> tuple[float, float, float]:

@@ -14,10 +14,11 @@ _MOST_PEER_REPEATS = 3
 def measure(run: Run) -> Iterator[Row]:
     job = builds.docs_job(run)
     expected = reference.auto_round_rows(job["source"], job["num_samples"])
-    cold, whole, peer_cold, peer_whole = [], [], [], []
+    cold, whole, peer_cold, peer_whole, bare = [], [], [], [], []
     for repeat in range(run.repeats):
         with run.scratch() as folder, builds.ready_server(folder) as server:
             cold.append(builds.new_client(job, server, folder).last)
+        bare.append(builds.bare_steps(job, run))
         whole.append(builds.first_ever(job, run))
         if repeat < _MOST_PEER_REPEATS:
             with run.scratch() as folder:
@@ -32,3 +33,5 @@ def measure(run: Run) -> Iterator[Row]:
         yield Row(
             work, Figure("calibfeed", "s", ours), Figure("auto-round", "s", theirs), "faster", bound
         )
+    least, peer = Figure("the bare steps", "s", bare), Figure("auto-round", "s", peer_cold)
+    yield Row("Cold build, documents, by its bare steps alone", least, peer, "faster")

@@ -1,14 +1,14 @@
-"""The steps that calibfeed's promises demand of a cold build of chats, and nothing else.
+"""The steps that calibfeed's promises demand of a cold build, and nothing else.
 
 Both sides hash the file while bare gRPC carries it. The server parses, renders and encodes a
 sample, checks fastokens, hashes each record, and syncs the ids. It has no worker, cache or report.
 """
 
 import hashlib
+import itertools
 import json
 import multiprocessing
 import os
-import random
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,18 +17,20 @@ from typing import Any
 import grpc
 import numpy as np
 
+from benchmarks.corpora import CHATS
 from benchmarks.programs.stopwatch import SEED, SEQ_LEN, TOKENIZER, as_messages, job, time_loader
 from calibfeed.contract.digests import file_digest
 from calibfeed.prepare.upload import CHUNK_BYTES
 
 _MESSAGE_LIMIT = [("grpc.max_receive_message_length", -1)]
+_DOCUMENTS_AT_ONCE = 96
 
 
-def sample(records: int, count: int) -> list[int]:
-    return random.Random(SEED).sample(range(records), count)
+def shuffled(records: int) -> list[int]:
+    return list(np.random.default_rng(SEED).permutation(records).tolist())
 
 
-def _serve(folder: Path, count: int, ports: Any) -> None:
+def _serve(options: dict[str, Any], ports: Any) -> None:
     from calibfeed_server.pipeline.items import Chat
     from calibfeed_server.pipeline.records.hashing import record_hashes
     from calibfeed_server.pipeline.tokenizer.loading import load_tokenizer
@@ -37,6 +39,7 @@ def _serve(folder: Path, count: int, ports: Any) -> None:
     from calibfeed_server.runtime.settings import Settings
     from calibfeed_server.sources.formats.lines import whole_lines
 
+    folder, count = Path(options["folder"]), options["num_samples"]
     hidden_torch.hide()
     allocator.keep_freed_memory()
     loaded = load_tokenizer(TOKENIZER, revision=None, trust_remote_code=False, settings=Settings())
@@ -44,6 +47,27 @@ def _serve(folder: Path, count: int, ports: Any) -> None:
     engine = loaded.fast
     assert engine
     engine.encode(["Ready?", "Ready."])
+    shuffled(0)  # NumPy imports its generators at their first use.
+
+    def encoded(texts: list[str]) -> list[Any]:
+        pairs = zip(texts, engine.encode(texts), strict=True)
+        return [(loaded.encode([text])[0] if ids is None else ids)[:SEQ_LEN] for text, ids in pairs]
+
+    def chats(records: Iterator[Any]) -> tuple[list[Any], list[Any]]:
+        turns = [as_messages(each["conversations"]) for each in itertools.islice(records, count)]
+        return encoded([str(template.render(each, False)) for each in turns]), [*map(Chat, turns)]
+
+    def documents(records: Iterator[Any]) -> tuple[list[Any], list[Any]]:
+        """Only full rows are kept, so records are read about a group of checks at a time."""
+        rows: list[Any] = []
+        contents: list[str] = []
+        while len(rows) < count and (some := list(itertools.islice(records, _DOCUMENTS_AT_ONCE))):
+            texts = [each["text"] for each in some]
+            for text, ids in zip(texts, encoded(texts), strict=True):
+                if len(ids) == SEQ_LEN and len(rows) < count:
+                    rows.append(ids)
+                    contents.append(text)
+        return rows, contents
 
     def stored(pieces: Iterator[bytes], file: Any, digest: Any) -> Iterator[bytes]:
         with ThreadPoolExecutor(1) as hashing:
@@ -56,12 +80,10 @@ def _serve(folder: Path, count: int, ports: Any) -> None:
         with (folder / "upload").open("w+b", buffering=0) as file:
             blocks = whole_lines(stored(pieces, file, upload := hashlib.sha256()), lambda *_: None)
             spans = [(n, at + start) for at, _, own in blocks for start, n, _ in own.tolist()]
-            lines = [os.pread(file.fileno(), *spans[at]) for at in sample(len(spans), count)]
-        chats = [as_messages(json.loads(line)["conversations"]) for line in lines]
-        texts = [str(template.render(chat, False)) for chat in chats]
-        pairs = zip(texts, engine.encode(texts), strict=True)
-        rows = [(loaded.encode([text])[0] if ids is None else ids)[:SEQ_LEN] for text, ids in pairs]
-        hashes = [record_hashes("", at, Chat(chat), None)() for at, chat in enumerate(chats)]
+            lines = (os.pread(file.fileno(), *spans[at]) for at in shuffled(len(spans)))
+            found = map(json.loads, lines)
+            rows, contents = chats(found) if options["source"].endswith(CHATS) else documents(found)
+        hashes = [record_hashes("", at, each, None)() for at, each in enumerate(contents)]
         table = np.concatenate([list(map(len, rows)), *rows], dtype=np.int32)
         with (folder / "table").open("wb", buffering=0) as file:
             file.write(b"".join([table.data, *hashes, hashlib.sha256(table.data).digest()]))
@@ -97,8 +119,6 @@ if __name__ == "__main__":
 
     options, context = job(), multiprocessing.get_context("spawn")
     source, count, ports = Path(options["source"]), options["num_samples"], context.Queue()
-    context.Process(
-        target=_serve, args=(Path(options["folder"]), count, ports), daemon=True
-    ).start()
+    context.Process(target=_serve, args=(options, ports), daemon=True).start()
     port = ports.get(timeout=300)
     time_loader(lambda: _batches(source, count, port, torch.from_numpy))
