@@ -13,10 +13,12 @@ from calibfeed.contract.wire.blocks import Block, Tensor
 from calibfeed.contract.wire.packed import PACKED
 from calibfeed.loading.media import IGNORED_LABEL, MediaCollator
 from calibfeed.loading.options import LoaderOptions
-from calibfeed.loading.spares import Spares
+from calibfeed.loading.spares import LEAST_BYTES, Spares
 from calibfeed.v1 import fetch_pb2
 
 Arrays = dict[str, NDArray[Any]]
+
+_LEAST_SPARED_TOKENS = LEAST_BYTES // np.dtype(np.int64).itemsize
 
 # The tensor that the server must send for each extra column.
 _MADE_FROM = {
@@ -59,6 +61,13 @@ def _ones(shape: tuple[int, ...]) -> NDArray[np.int64]:
     ones = np.empty(shape, np.int64)
     ones.fill(1)
     return ones
+
+
+def _in_spares(ids: NDArray[Any], spares: Spares) -> Arrays:
+    """A large batch of rows of one length, in the memory of earlier batches."""
+    wide, mask = spares.empty(ids.shape, np.int64), spares.empty(ids.shape, np.int64)
+    wide[...], mask[...] = ids, 1
+    return {"input_ids": wide, "attention_mask": mask}
 
 
 class Collator:
@@ -119,8 +128,12 @@ class Collator:
             start, end = end, end + sum(own)
             if plain and own.count(own[0]) == len(own):
                 # The usual batch. At one row each, every further call here would show in the rate.
-                wide = ids[start:end].reshape(len(own), -1).astype(np.int64)
-                yield {"input_ids": wide, "attention_mask": _ones(wide.shape)}
+                narrow = ids[start:end].reshape(len(own), -1)
+                if end - start < _LEAST_SPARED_TOKENS:
+                    wide = narrow.astype(np.int64)
+                    yield {"input_ids": wide, "attention_mask": _ones(wide.shape)}
+                else:
+                    yield _in_spares(narrow, spares)
                 continue
             rows = slice(first, first + size)
             batch = self._batch(tensors, positions, own, rows, slice(start, end))

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-# malloc reuses smaller pieces by itself.
-_LEAST_BYTES = 4 * 1024**2
+# malloc reuses smaller pieces by itself, and often gives larger ones back to the kernel.
+LEAST_BYTES = 512 * 1024
 _MOST_SPARES = 4
 _MOST_BYTES = 128 * 1024**2
 # A tensor that is kept holds on to its whole buffer.
@@ -32,7 +32,7 @@ class Spares:
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Makes an array as `np.empty` does, in a spare buffer if one fits."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size < _LEAST_BYTES:
+        if size < LEAST_BYTES:
             return np.empty(shape, dtype)
         loan = _Loan(self._take(size), size, self)
         return np.asarray(loan).view(dtype).reshape(shape)

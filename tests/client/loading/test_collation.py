@@ -150,6 +150,20 @@ def test_a_large_batch_arrives_whole(server, count, length):
     assert torch.equal(batch["input_ids"], torch.tensor(rows))
 
 
+def test_large_batches_that_are_kept_stay_as_they_were_while_others_come_and_go(server):
+    rows = numbered_rows([8192] * 48)
+    batches = prepare(server, rows, seq_len=8192).loader(batch_size=8)
+    kept = []
+    for number, batch in enumerate(batches):
+        if number % 2:
+            batch["attention_mask"].zero_()
+        else:
+            kept.append(batch)
+    expected = torch.tensor(rows).split(8)[::2]
+    assert all(torch.equal(b["input_ids"], ids) for b, ids in zip(kept, expected, strict=True))
+    assert all(batch["attention_mask"].eq(1).all() for batch in kept)
+
+
 def test_dtype_casts_floating_tensors_alone():
     arrays = {"input_ids": np.array([[1]]), "pixel_values": np.array([0.5], np.float32)}
     tensors = as_tensors(None, check_dtype("dtype", torch.bfloat16))(arrays)

@@ -3,6 +3,8 @@
 import asyncio
 import bisect
 import contextlib
+import functools
+import itertools
 from collections.abc import AsyncIterator, Collection
 from typing import Any
 
@@ -57,19 +59,18 @@ class PartRows:
         self, table: LiveTable, rows: Indexes, names: Collection[str] | None
     ) -> tuple[RowBlock, Indexes] | None:
         """Copies rows together, unless one part has them all. None if a seal took the parts."""
-        before = table.rows_before
-        first, last = (bisect.bisect(before, row) - 1 for row in (rows.min(), rows.max()))
-        numbers = np.searchsorted(before[first : last + 1], rows, "right") - 1 + first
-        runs = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(numbers)) + 1)
-        blocks = []
-        for run in runs:
-            if (part := await self._part(table, number := int(numbers[run[0]]))) is None:
+        before, blocks = table.rows_before, []
+        for after, run in itertools.groupby(
+            rows.tolist(), functools.partial(bisect.bisect, before)
+        ):
+            if (part := await self._part(table, after - 1)) is None:
                 return None
             if names is not None:
                 part = RowBlock({n: part.lists[n] for n in names if n in part.lists}, part.source)
-            if len(runs) == 1:
-                return part, rows - before[number]
-            blocks.append(part.take(rows[run] - before[number]))
+            places = np.fromiter(run, np.int64) - before[after - 1]
+            if len(places) == len(rows):
+                return part, places
+            blocks.append(part.take(places))
         return RowBlock.joined(blocks), np.arange(len(rows))
 
     async def _part(self, table: LiveTable, number: int) -> RowBlock | None:

@@ -65,9 +65,10 @@ class PipeWakeups:
             woken(None)
 
     async def announce(self, id: str) -> None:
-        for path in self._folder.glob("*.pipe"):
-            if path != self._path:
-                self._tell(path, id)
+        with contextlib.suppress(OSError):
+            for name in os.listdir(self._folder):
+                if name.endswith(".pipe") and name != self._path.name:
+                    self._tell(self._folder / name, id)
 
     def _tell(self, path: Path, id: str) -> None:
         try:
