@@ -44,7 +44,7 @@ def new_client(job: Job, named: Server, folder: Path) -> Timed:
 
 
 def bare_steps(job: Job, run: Run) -> float:
-    """Seconds of a cold build by `with_bare_build`, which shows the least that one can take."""
+    """Seconds of a cold build by `with_bare_build`, which leaves out all that it may."""
     with run.scratch() as folder:
         timed, _ = alone(program("with_bare_build", job | {"folder": folder}, folder))
     order = shuffled(len(corpora.read(job["source"])))

@@ -1,12 +1,12 @@
 """The steps that calibfeed's promises demand of a cold build, and nothing else.
 
 Both sides hash the file while bare gRPC carries it. The server parses, renders and encodes a
-sample, checks fastokens, hashes each record, and syncs the ids. It has no worker, cache or report.
+sample, checks fastokens, hashes each record, and syncs the ids. It has no worker, cache, report or
+filter of repetitive rows.
 """
 
 import hashlib
 import itertools
-import json
 import multiprocessing
 import os
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+import msgspec
 import numpy as np
 
 from benchmarks.corpora import CHATS
@@ -23,7 +24,8 @@ from calibfeed.contract.digests import file_digest
 from calibfeed.prepare.upload import CHUNK_BYTES
 
 _MESSAGE_LIMIT = [("grpc.max_receive_message_length", -1)]
-_DOCUMENTS_AT_ONCE = 96
+_DOCUMENTS_AT_ONCE = 100
+_READ_FOR_A_ROW = 8
 
 
 def shuffled(records: int) -> list[int]:
@@ -36,12 +38,12 @@ def _serve(options: dict[str, Any], ports: Any) -> None:
     from calibfeed_server.pipeline.tokenizer.loading import load_tokenizer
     from calibfeed_server.pipeline.tokenizer.plain_chats import PlainRenderer
     from calibfeed_server.runtime import allocator, hidden_torch
-    from calibfeed_server.runtime.settings import Settings
+    from calibfeed_server.runtime.settings import MIB, Settings
     from calibfeed_server.sources.formats.lines import whole_lines
 
     folder, count = Path(options["folder"]), options["num_samples"]
     hidden_torch.hide()
-    allocator.keep_freed_memory()
+    allocator.keep_freed_memory(16 * MIB, 32 * MIB)
     loaded = load_tokenizer(TOKENIZER, revision=None, trust_remote_code=False, settings=Settings())
     template = PlainRenderer(loaded.reference.chat_template, loaded.reference.special_tokens_map)
     engine = loaded.fast
@@ -61,8 +63,8 @@ def _serve(options: dict[str, Any], ports: Any) -> None:
         """Only full rows are kept, so records are read about a group of checks at a time."""
         rows: list[Any] = []
         contents: list[str] = []
-        while len(rows) < count and (some := list(itertools.islice(records, _DOCUMENTS_AT_ONCE))):
-            texts = [each["text"] for each in some]
+        while wanted := min(_READ_FOR_A_ROW * (count - len(rows)), _DOCUMENTS_AT_ONCE):
+            texts = [next(records)["text"] for _ in range(wanted)]
             for text, ids in zip(texts, encoded(texts), strict=True):
                 if len(ids) == SEQ_LEN and len(rows) < count:
                     rows.append(ids)
@@ -79,9 +81,9 @@ def _serve(options: dict[str, Any], ports: Any) -> None:
     def build(pieces: Iterator[bytes], _: Any) -> bytes:
         with (folder / "upload").open("w+b", buffering=0) as file:
             blocks = whole_lines(stored(pieces, file, upload := hashlib.sha256()), lambda *_: None)
-            spans = [(n, at + start) for at, _, own in blocks for start, n, _ in own.tolist()]
+            spans = np.concatenate([own[:, 1::-1] + np.array([0, at]) for at, _, own in blocks])
             lines = (os.pread(file.fileno(), *spans[at]) for at in shuffled(len(spans)))
-            found = map(json.loads, lines)
+            found = map(msgspec.json.decode, lines)
             rows, contents = chats(found) if options["source"].endswith(CHATS) else documents(found)
         hashes = [record_hashes("", at, each, None)() for at, each in enumerate(contents)]
         table = np.concatenate([list(map(len, rows)), *rows], dtype=np.int32)

@@ -38,7 +38,7 @@ class Built:
     report: dict[str, Any]
     model: dict[str, Any]
     engine: str
-    digest: str | None = None  # Of the table's file, if that is complete.
+    digest: str | None = None  # The SHA-256 of the table's file, once that is complete.
 
 
 def build_table(

@@ -28,7 +28,7 @@ from calibfeed_server.sources.records import (
 )
 from calibfeed_server.store.record_hashes import Hashes, RecordSet
 
-# These bound the memory of a chunk.
+# With the scales below, these bound the memory of a chunk.
 CHUNK_RECORDS = 1024
 CHUNK_BYTES = 512 * 1024
 _LEAST_RECORDS = 8

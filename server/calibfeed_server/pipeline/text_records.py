@@ -24,7 +24,10 @@ def text_samples(batch: Batch, context: Context) -> tuple[Samples, Hasher] | Non
     if context.recipe.loss_mask is not None or not (records := batch.texts()):
         return None
     files, indexes, texts = zip(*records, strict=True)
-    if any(text.startswith('{"') for text in texts):  # It may be a request's settings.
+    # JSON may be a request's settings, and a text that is rendered already has its own BOS.
+    tokenizer = context.tokenizer
+    unusual = ('{"', *filter(None, map(tokenizer.markers.get, tokenizer.prefix[-1:].tolist())))
+    if any(text.startswith(unusual) for text in texts):
         return None
     live = [not is_blank(text) for text in texts]
     if (encoded := _encoded(list(itertools.compress(texts, live)), context)) is None:
@@ -33,7 +36,7 @@ def text_samples(batch: Batch, context: Context) -> tuple[Samples, Hasher] | Non
     own = np.zeros(len(traits), FACTS)
     own["file"], own["index"] = np.array([files, indexes])[:, live]
     own["size"] = own["length"] = own["encoded"] = tokens.lengths
-    own["head"], own["tail"] = len(context.tokenizer.prefix), len(context.tokenizer.suffix)
+    own["head"], own["tail"] = len(tokenizer.prefix), len(tokenizer.suffix)
     own["start"], own["live"] = tokens.starts, True
     facts, about = np.zeros(len(texts), FACTS), np.full(len(texts), Dropped("empty"), object)
     facts[live], about[live] = own, np.fromiter(traits, object)

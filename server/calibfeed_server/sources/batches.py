@@ -1,11 +1,13 @@
 """The records of a chunk on their way to the map: found and put in order, but not yet parsed."""
 
+import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
+from calibfeed.contract.errors import CalibfeedError
 from calibfeed_server.sources.records import (
     Fetch,
     NumberColumns,
@@ -15,6 +17,7 @@ from calibfeed_server.sources.records import (
     Run,
     TextRecord,
 )
+from calibfeed_server.sources.vocabulary import TEXT
 from calibfeed_server.store.row_blocks import Lists
 
 _THREADS = 8
@@ -69,9 +72,22 @@ class Batch:
         found = []
         for run in self.runs:
             if (own := run.texts()) is None:
-                return None
+                return self._parsed_texts()
             found += own
         return [found[at] for at in self.order.tolist()]
+
+    def _parsed_texts(self) -> list[TextRecord] | None:
+        """Parses in order, so that no record beyond a fault can leave a note."""
+        found = []
+        with contextlib.suppress(CalibfeedError):
+            for record in self.records():
+                value = record.value
+                text = value.get(TEXT) if type(value) is dict and len(value) == 1 else value
+                if type(text) is not str:
+                    return None
+                found.append((record.file, record.index, text))
+            return found
+        return None
 
     def number_columns(self) -> NumberColumns | None:
         """The records of a loaded batch as arrays, if all have the same lists of whole numbers."""

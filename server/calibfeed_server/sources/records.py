@@ -1,7 +1,6 @@
 """What sources hand to the pipeline."""
 
 import abc
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -15,7 +14,6 @@ from numpy.typing import NDArray
 from calibfeed.contract.errors import CalibfeedError
 from calibfeed_server.sources.access import Access
 from calibfeed_server.sources.notes import Notes
-from calibfeed_server.sources.vocabulary import TEXT
 from calibfeed_server.store.row_blocks import Lists
 
 if TYPE_CHECKING:
@@ -134,16 +132,7 @@ class Run(abc.ABC):
         return None
 
     def texts(self) -> list[TextRecord] | None:
-        """The records, if each is a string or has only a string under `text`."""
-        found = []
-        with contextlib.suppress(CalibfeedError):
-            for record in map(self.record, range(len(self.sizes))):
-                value = record.value
-                text = value.get(TEXT) if type(value) is dict and len(value) == 1 else value
-                if type(text) is not str:
-                    return None
-                found.append((record.file, record.index, text))
-            return found
+        """The records, if a fast way shows that each holds nothing but a text."""
         return None
 
 

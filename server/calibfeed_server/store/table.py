@@ -1,6 +1,7 @@
 """The Arrow file of a dataset: written a few megabytes at a time, read through one memory map."""
 
 import array
+import contextlib
 import mmap
 import os
 import weakref
@@ -131,10 +132,13 @@ class TableWriter:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        with self._file:
-            if error is None:
+        if error is None:
+            with self._file:
                 self._flush()
                 self._writer.close()
+        else:
+            with contextlib.suppress(OSError):  # The disk's error must not hide the first one.
+                self._file.close()
 
 
 def _array(values: NDArray[Any]) -> Any:

@@ -8,8 +8,9 @@ from calibfeed.errors import InvalidRequest
 from calibfeed.recipe import FITS
 from calibfeed_server.pipeline import mapping, plan
 from calibfeed_server.pipeline.stages.rendering import Render
+from calibfeed_server.pipeline.tokenizer.encoder import TextEncoder
 from harness.models import GPT2, SMOL
-from harness.tables import build, word_tokenizer, words
+from harness.tables import BOS, build, word_ids, word_tokenizer, words
 
 TOKENIZERS = {
     "framed": lambda: word_tokenizer(bos=True, eos=True),
@@ -59,6 +60,15 @@ def test_unusual_records_among_texts_are_read_as_ever(monkeypatch, kind, masked)
     rows, tokenizer = records(USUAL + UNUSUAL), TOKENIZERS[kind]()
     options = {"on_bad_row": "skip", "loss_mask": masked}
     assert build(rows, tokenizer, **options) == through_the_stages(rows, tokenizer, **options)
+
+
+def test_a_text_with_its_own_bos_is_encoded_once(monkeypatch):
+    asked, real = [], TextEncoder.encode_fast
+    monkeypatch.setattr(
+        TextEncoder, "encode_fast", lambda own, texts: asked.extend(texts) or real(own, texts)
+    )
+    assert build(["<s> w1"], word_tokenizer(bos=True)).rows == [[BOS, *word_ids(1, 1)]]
+    assert asked == ["<s> w1"]
 
 
 def test_a_fault_among_texts_is_that_record_s():

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -52,3 +54,16 @@ def test_an_open_table_outlives_its_file(tmp_path):
 def test_a_table_past_the_limit_names_the_flag(tmp_path):
     with pytest.raises(LimitExceeded, match="--max-table-bytes"):
         write(tmp_path / "t", [row(range(2048))] * 10, max_table_bytes=50_000)
+
+
+def test_a_failing_disk_does_not_hide_the_error_that_ended_the_table(tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError("The disk failed")
+
+    def rows():
+        yield row(np.zeros(2**20, np.int32), 0)
+        raise LookupError("The first error")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(LookupError, match="The first error"):
+        write(tmp_path / "t", rows())

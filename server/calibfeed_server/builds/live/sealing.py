@@ -14,7 +14,7 @@ from calibfeed_server.builds.live.direct import direct_hashes
 from calibfeed_server.builds.live.putting import turn
 from calibfeed_server.runtime import logs
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.store.digests import file_digest, json_digest
+from calibfeed_server.store.digests import json_digest
 from calibfeed_server.store.live import parts
 from calibfeed_server.store.live.parts import Put
 from calibfeed_server.store.live.rows import part_rows
@@ -79,7 +79,7 @@ class Sealer:
             id = json_digest(identity)[:ID_LENGTH]
             own = {"id": id, "created": time.time(), "identity": identity}
             own |= {"recipe": as_own_source(facts["recipe"], id), "origin": {"kind": "sealed"}}
-            await self._cache.publish(folder, facts | own)
+            await self._cache.publish(folder, facts | own, digest)
         return id
 
     def _join(self, table: LiveTable, files: Path, folder: Path) -> str:
@@ -101,7 +101,7 @@ class Sealer:
                     writer.extend(rows := part_rows(table, number, body))
                     stored = bytes(body[put.table_bytes :])
                     write_hashes(direct_hashes(table, put, rows) if put.bare_type else stored)
-        return file_digest(path)
+        return writer.digest
 
 
 def _identity(live: dict[str, Any], digest: str) -> dict[str, Any]:

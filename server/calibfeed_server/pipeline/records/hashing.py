@@ -56,10 +56,11 @@ def sample_digests(samples: Samples) -> Values:
 def sample_checksums(samples: Samples) -> Hashes:
     """Like `sample_digests`, far faster, and only good enough to estimate a share of duplicates."""
     tokens = _bytes_of(Lists(samples.flat(samples.ids), samples.sizes))
-    checks = map(xxhash.xxh3_64_intdigest, tokens)
-    if tensors := _tensors(samples):
-        checks = map(xxhash.xxh3_64_intdigest, tensors, checks)
-    return np.fromiter(checks, np.uint64, len(samples))
+    checks = np.fromiter(map(xxhash.xxh3_64_intdigest, tokens), np.uint64, len(samples))
+    for at, tensors in enumerate(_tensors(samples)):
+        if len(tensors):
+            checks[at] = xxhash.xxh3_64_intdigest(tensors, int(checks[at]))
+    return checks
 
 
 def _tensors(samples: Samples) -> list[Any]:

@@ -97,16 +97,21 @@ def load_fast_engine(
     definition: str, reference: Encode, *, by_words: bool = False
 ) -> FastEngine | None:
     """Loads a tokenizer into fastokens. None if that fails, or a probe comes out differently."""
+    # Loading leaves many small holes in its thread's heap, which slow every later malloc there.
+    with ThreadPoolExecutor(1) as apart:
+        loading = apart.submit(_load, definition)
     with _ignoring_refusal():
-        import fastokens
-
-        # Loading leaves many small holes in its thread's heap, which slow every later malloc there.
-        with ThreadPoolExecutor(1) as apart:
-            engine = apart.submit(fastokens.Tokenizer.from_json_str, definition).result()
+        engine = loading.result()
         fast = FastEngine(engine, reference, by_words=by_words)
         added = [token["content"] for token in engine.added_tokens()]
         return fast if fast.agreement.holds_on(probe_texts(added)) else None
     return None
+
+
+def _load(definition: str) -> Any:
+    import fastokens
+
+    return fastokens.Tokenizer.from_json_str(definition)
 
 
 def probe_texts(added: list[str]) -> list[str]:

@@ -63,7 +63,7 @@ class Pieces(Run):
 
     def texts(self) -> list[TextRecord] | None:
         if (texts := self.parser.texts(self.data)) is None:
-            return super().texts()
+            return None
         return list(zip(itertools.repeat(self.parser.number), self.indexes, texts))
 
     def gather(self, parts: Sequence[tuple["Pieces", Positions]]) -> "Pieces":
