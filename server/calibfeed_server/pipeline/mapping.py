@@ -119,10 +119,10 @@ class Mapper:
                 samples = stage.apply(samples) if isinstance(stage, ArrayStage) else samples
             return samples
 
-        usual = not chunk.error and _is_usual(of_items, context)
-        if usual and (samples := token_samples(batch, context)):
+        short = not chunk.error and _allows_short_cuts(of_items, context)
+        if short and (samples := token_samples(batch, context)):
             return fitted(samples)
-        found = text_samples(batch, context) if usual else None
+        found = text_samples(batch, context) if short else None
         samples, hasher = found or _one_by_one(_records(batch, chunk.error), of_items, context)
         if context.excluded:
             return fitted(samples.with_hashes(hasher))
@@ -185,7 +185,7 @@ def _reopened(files: SourceFiles, place: tuple[Access, Path] | None) -> SourceFi
     return files.reopen(*place) if place and files.reopen else files
 
 
-def _is_usual(stages: Sequence[MapStage], context: Context) -> bool:
+def _allows_short_cuts(stages: Sequence[MapStage], context: Context) -> bool:
     """Whether the short cuts for tokens and for text may stand in for these stages."""
     source = context.source
     named = (source.text, source.messages, source.tools, source.system_prompt)
@@ -200,6 +200,7 @@ def _is_usual(stages: Sequence[MapStage], context: Context) -> bool:
 def _one_by_one(
     records: Iterator[Record | Dropped], stages: Sequence[MapStage], context: Context
 ) -> tuple[Samples, Hasher]:
+    """What the stages make of the records, one at a time, and what gives each one's hashes."""
     items = list(through(stages, records))
     masked = context.recipe.loss_mask is not None
     samples = Samples.of(items, masked=masked, apart=has_tensors(context.recipe, context.tokenizer))

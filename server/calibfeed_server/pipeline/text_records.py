@@ -58,7 +58,7 @@ def _encoded(texts: list[str], context: Context) -> tuple[Lists, list[Traits]] |
     slow = iter(context.encoder.encode_by_reference(refused))
     rows: list[Any] = [next(slow) if ids is None else ids for ids in fast]
     prefix, suffix = context.tokenizer.prefix, context.tokenizer.suffix
-    if not rows or not all(_is_usual(ids, prefix) for ids in rows):
+    if not rows or not all(_needs_only_framing(ids, prefix) for ids in rows):
         return None
     if len(prefix) or len(suffix):
         rows = [np.concatenate([prefix, ids, suffix]) for ids in rows]
@@ -72,6 +72,6 @@ def _encoded(texts: list[str], context: Context) -> tuple[Lists, list[Traits]] |
     return Lists.of(rows, np.int32), [traits[kind] for kind in kinds]
 
 
-def _is_usual(ids: Ids | None, prefix: Ids) -> bool:
+def _needs_only_framing(ids: Ids | None, prefix: Ids) -> bool:
     """Whether a text has tokens, and does not start with a BOS of its own."""
     return ids is not None and len(ids) > 0 and not (len(prefix) and ids[0] == prefix[-1])

@@ -104,8 +104,9 @@ def _content_hash(content: str | Ids) -> bytes:
     """Hashes tokens, or text without its white space and the marks of media."""
     if not isinstance(content, str):
         return _hash(_TOKENS + content.tobytes())
-    for mark in MARKS.values() if MARKS["image"][0] in content else ():  # All marks start so.
-        content = content.replace(mark, "")
+    if MARKS["image"][0] in content:  # Every mark starts with this character.
+        for mark in MARKS.values():
+            content = content.replace(mark, "")
     return _hash(content.encode(errors="surrogatepass").translate(None, _WHITE_SPACE))
 
 

@@ -23,7 +23,10 @@ _decode_text = msgspec.json.Decoder(_OnlyText).decode
 
 
 def only_texts(records: list[bytes], settings: Settings) -> list[str] | None:
-    """The texts, if each record is strict JSON with no other column. It is twice as fast."""
+    """Each record's `text`, read in half the time that `parse_json` takes.
+
+    Returns None if any record has another column, is too large, or is not strict JSON.
+    """
     if max(map(len, records), default=0) <= settings.max_record_bytes:
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
             return [_decode_text(record).text for record in records]

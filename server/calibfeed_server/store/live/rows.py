@@ -3,7 +3,6 @@
 import asyncio
 import bisect
 import contextlib
-import functools
 import itertools
 from collections.abc import AsyncIterator, Collection
 from typing import Any
@@ -60,14 +59,14 @@ class PartRows:
     ) -> tuple[RowBlock, Indexes] | None:
         """Copies rows together, unless one part has them all. None if a seal took the parts."""
         before, blocks = table.rows_before, []
-        for after, run in itertools.groupby(
-            rows.tolist(), functools.partial(bisect.bisect, before)
+        for number, run in itertools.groupby(
+            rows.tolist(), lambda row: bisect.bisect(before, row) - 1
         ):
-            if (part := await self._part(table, after - 1)) is None:
+            if (part := await self._part(table, number)) is None:
                 return None
             if names is not None:
                 part = RowBlock({n: part.lists[n] for n in names if n in part.lists}, part.source)
-            places = np.fromiter(run, np.int64) - before[after - 1]
+            places = np.fromiter(run, np.int64) - before[number]
             if len(places) == len(rows):
                 return part, places
             blocks.append(part.take(places))

@@ -76,7 +76,7 @@ def test_an_engine_that_disagrees_during_a_build_is_not_believed(texts):
     assert build(["sound"], tokenizer).engine == "fastokens"
 
 
-def test_a_large_chunk_is_checked_as_often_as_small_ones():
+def test_each_group_of_a_large_chunk_is_checked():
     sound = ["a" * 1024] * (GROUP_CHARACTERS // 1024)
     fast = FastEngine(Faulty("FAULT"), wrap(byte_reference()).encode)
     with pytest.raises(Mismatch):
