@@ -10,6 +10,7 @@ import numpy as np
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.live import check_put_source
 from calibfeed.contract.recipe import Source
+from calibfeed.contract.wire.framing import serialized_put
 from calibfeed.contract.wire.puts import TOKEN_COLUMNS, BareRows, as_array, split_tokens
 from calibfeed.contract.wire.recipes import encode_source
 from calibfeed.prepare.memory_rows import json_line, visible_rows
@@ -21,8 +22,8 @@ _PIECE_BYTES = 1024**2
 _Split = tuple[Any, dict[str, Any]]
 
 
-def put_messages(live_id: str, key: str, records: Any) -> list[live_pb2.PutRequest]:
-    """Encodes the records once, so that a retry sends the same ones."""
+def put_messages(live_id: str, key: str, records: Any) -> list[bytes]:
+    """Serializes the put's pieces once, so that a retry sends the same ones."""
     first = live_pb2.PutRequest(live_id=live_id, key=key)
     bare, split = _matrix(records), []
     if isinstance(records, Source):
@@ -31,16 +32,16 @@ def put_messages(live_id: str, key: str, records: Any) -> list[live_pb2.PutReque
     elif bare is None:
         split = list(map(split_tokens, visible_rows(Source(rows=_as_records(records)).rows)))
         bare = _bare_rows(split)
-    lines, tokens = _as_lines(split) if bare is None else (b"", bare.ids.tobytes())
+    lines, data = _as_lines(split) if bare is None else (b"", bare.ids.data)
     if bare is not None:
-        first.row_lengths.extend(bare.lengths.tolist())
+        first.row_lengths.extend(bare.lengths)
         first.narrow = bare.narrow
-    first.lines, first.tokens = lines[:_PIECE_BYTES], tokens[:_PIECE_BYTES]
-    further = [
-        slice(at, at + _PIECE_BYTES)
-        for at in range(_PIECE_BYTES, max(len(lines), len(tokens)), _PIECE_BYTES)
-    ]
-    return [first, *(live_pb2.PutRequest(lines=lines[at], tokens=tokens[at]) for at in further)]
+    tokens, messages = memoryview(data).cast("B"), []
+    for start in range(0, max(len(lines), len(tokens), 1), _PIECE_BYTES):
+        head, piece = live_pb2.PutRequest() if start else first, slice(start, start + _PIECE_BYTES)
+        head.lines = lines[piece]
+        messages.append(serialized_put(head, tokens[piece]))
+    return messages
 
 
 def _checked(source: Source) -> Source:
@@ -66,7 +67,7 @@ def _matrix(given: Any) -> BareRows | None:
     """The rows of a matrix of ids, with no work for each of them."""
     ids = as_array(given)
     if isinstance(ids, np.ndarray) and ids.ndim == 2 and ids.dtype.kind in "iu" and len(ids):
-        return BareRows.narrowed(ids, np.full(len(ids), ids.shape[1]))
+        return BareRows.narrowed(ids, [ids.shape[1]] * len(ids))
     return None
 
 
@@ -74,7 +75,7 @@ def _bare_rows(split: list[_Split]) -> BareRows | None:
     if not split or any(rest or own.keys() != {"input_ids"} for rest, own in split):
         return None
     rows = [own["input_ids"] for _, own in split]
-    return BareRows.narrowed(np.concatenate(rows), np.array(list(map(len, rows))))
+    return BareRows.narrowed(np.concatenate(rows), list(map(len, rows)))
 
 
 def _as_records(given: Any) -> Any:

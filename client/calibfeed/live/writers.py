@@ -1,7 +1,7 @@
 """The handles that add rows to a live table, and seal it."""
 
 import json
-import uuid
+import os
 from typing import Any, Generic, TypeVar
 
 from calibfeed.contract.errors import CalibfeedError
@@ -33,13 +33,12 @@ class _BaseWriter(Generic[D]):
 
     def _put(self, records: Any, key: str | None) -> Report:
         # Without the caller's key, one of our own makes the retries of this call safe.
-        key = uuid.uuid4().hex if key is None else label("key", key)
+        key = os.urandom(16).hex() if key is None else label("key", key)
         messages, metadata = put_messages(self.id, key, records), self._connection.metadata
 
         def attempt(stub: Any, _: object) -> Any:
             if len(messages) == 1:
-                whole = live_pb2.PutAtOnceRequest(put=messages[0])
-                return stub.PutAtOnce(whole, metadata=metadata).put
+                return stub.PutAtOnce(messages[0], metadata=metadata).put
             with cancelling(call := stub.Put.future(iter(messages), metadata=metadata)):
                 return call.result()
 

@@ -1,9 +1,9 @@
-"""The generated stub, with a Fetch and an Upload whose data protobuf does not copy."""
+"""The generated stub, with a Fetch, an Upload and puts whose data protobuf does not copy."""
 
 from typing import Any
 
-from calibfeed.contract.wire.framing import Received, serialized_upload
-from calibfeed.v1 import dataset_pb2, fetch_pb2, service_pb2, service_pb2_grpc
+from calibfeed.contract.wire.framing import Received, serialized_upload, serialized_whole_put
+from calibfeed.v1 import dataset_pb2, fetch_pb2, live_pb2, service_pb2, service_pb2_grpc
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["CalibfeedService"].full_name
 
@@ -15,5 +15,9 @@ def stub_on(channel: Any) -> Any:
     )
     stub.Upload = channel.stream_unary(
         f"/{_SERVICE}/Upload", serialized_upload, dataset_pb2.UploadResponse.FromString
+    )
+    stub.Put = channel.stream_unary(f"/{_SERVICE}/Put", None, live_pb2.PutResponse.FromString)
+    stub.PutAtOnce = channel.unary_unary(
+        f"/{_SERVICE}/PutAtOnce", serialized_whole_put, live_pb2.PutAtOnceResponse.FromString
     )
     return stub

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.live import check_live_plan, live_digest
@@ -57,16 +57,17 @@ class LiveFetch:
 
     async def _strided(self, position: Position) -> AsyncIterator[bytes]:
         table, plan, asked = self.table, self.plan, self.request.max_batches
-        stop = position.step + asked if asked else None
-        while position.step != stop and await self.reader.wait_for(rows_for_batch(plan, position)):
+        offset, step = position.row_offset, position.step
+        stop = step + asked if asked else None
+        while step != stop and await self.reader.wait_for(rows_for_batch(plan, offset, step)):
             most = max(1, _ROWS_AT_ONCE // plan.batch_size)
-            most = most if stop is None else min(most, stop - position.step)
-            share = strided_part(plan, position, most, table.num_rows, table.ended)
+            most = most if stop is None else min(most, stop - step)
+            share = strided_part(plan, offset, step, most, table.num_rows, table.ended)
             if not len(share.rows):
                 return
             async for message in self._send(share):
                 yield message
-            position = replace(position, step=position.step + plan.batches(len(share.rows)))
+            step += plan.batches(len(share.rows))
         yield _MORE
 
     async def _claimed(self, position: Position) -> AsyncIterator[bytes]:

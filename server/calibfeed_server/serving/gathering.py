@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from calibfeed.contract.options import one_of
-from calibfeed.contract.wire.blocks import MESSAGE_BYTES, Block, Tensor
+from calibfeed.contract.wire.blocks import MESSAGE_BYTES, Block, Tensor, id_type
 from calibfeed.contract.wire.packed import PACKED
 from calibfeed_server.serving.shares import Indexes, Share
 from calibfeed_server.store.table import Ragged, Rows
@@ -51,21 +51,19 @@ def gather(
     sizes: Sizes,
 ) -> Iterator[Block]:
     """Cuts a share into blocks of whole batches, or of rows if a batch passes one message."""
-    id_type = np.dtype(np.uint16 if vocab_size <= 2**16 else np.int32)
-    token_bytes = id_type.itemsize + (table.loss_mask is not None)
+    ids = id_type(vocab_size)
+    token_bytes = ids.itemsize + (table.loss_mask is not None)
     start, room = 0, sizes.first
     while start < len(share.rows):
         rows = share.rows[start : start + _MOST_ROWS]
         own = table.input_ids.lengths[rows] * token_bytes + _ROW_BYTES
-        ends = np.cumsum(own if table.packed is None else own + table.packed.lengths[rows])
+        ends = (own if table.packed is None else own + table.packed.lengths[rows]).cumsum()
         stop = _whole_batches(start, ends, room, batch_size, len(share.rows))
         if stop <= start:
             batch_end = min(start - start % batch_size + batch_size, len(share.rows))
             stop = min(start + max(1, int(ends.searchsorted(sizes.most, "right"))), batch_end)
         continues = stop % batch_size != 0 and stop < len(share.rows)
-        yield Block(
-            stop - start, _tensors(table, share.part(start, stop), extras, id_type), continues
-        )
+        yield Block(stop - start, _tensors(table, share.part(start, stop), extras, ids), continues)
         start, room = stop, sizes.most
 
 
@@ -81,10 +79,10 @@ def _whole_batches(start: int, ends: Indexes, room: int, batch_size: int, total:
 
 
 def _tensors(
-    table: Rows, share: Share, extras: Collection[str], id_type: np.dtype[Any]
+    table: Rows, share: Share, extras: Collection[str], ids: np.dtype[Any]
 ) -> dict[str, Tensor]:
     rows = share.rows
-    tensors = {"input_ids": _take(table.input_ids, rows, id_type)}
+    tensors = {"input_ids": _take(table.input_ids, rows, ids)}
     if table.loss_mask is not None:
         tensors["loss_mask"] = _take(table.loss_mask, rows, table.loss_mask.values.dtype)
     if table.packed is not None:
@@ -102,7 +100,7 @@ def _take(column: Ragged, rows: Indexes, dtype: np.dtype[Any]) -> Tensor:
     """Joins these rows of a column. One run of neighbours in the right type is not copied."""
     starts, lengths = column.starts[rows], column.lengths[rows]
     ends = starts + lengths
-    breaks = np.flatnonzero(starts[1:] != ends[:-1])
+    (breaks,) = (starts[1:] != ends[:-1]).nonzero()
     if not len(breaks):
         values = column.values[starts[0] : ends[-1]].astype(dtype, copy=False)
     else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from calibfeed.contract.errors import Unavailable
-from calibfeed.contract.plan import Plan, Position
+from calibfeed.contract.plan import Plan
 from calibfeed.contract.wire.blocks import Block, Tensor
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.serving.gathering import Sizes, columns_read, gather
@@ -16,25 +16,27 @@ from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.live.tables import LiveTables
 
 
-def strided_part(plan: Plan, position: Position, most: int, rows: int, ended: bool) -> Share:
-    """Up to `most` batches of a strided share, from `position`, that no later put can change.
+def strided_part(plan: Plan, offset: int, step: int, most: int, rows: int, ended: bool) -> Share:
+    """Up to `most` batches of a strided share, from `step`, that no later put can change.
 
-    After the end they are those of a static share of the same rows.
+    The share starts at the row `offset`. After the end it is the static share of the same rows.
     """
-    size, offset = plan.batch_size, min(position.row_offset, rows)
-    own = len(range(offset + plan.dp_rank, rows, plan.dp_size))
+    size, first = plan.batch_size, min(offset, rows) + plan.dp_rank
+    own = len(range(first, rows, plan.dp_size))
     # A batch of tail="drop" is kept only if every other share has its batch of that step.
-    ready = plan.share_rows(rows - offset) if ended or plan.tail == "drop" else own // size * size
-    start = min(position.step * size, ready)
-    places = np.arange(start, min(start + most * size, ready))
-    chosen = (offset + plan.dp_rank + plan.dp_size * places) % max(rows, 1)
-    return Share(chosen, int((places >= own).sum()))
+    is_known = ended or plan.tail == "drop"
+    ready = plan.share_rows(max(rows - offset, 0)) if is_known else own // size * size
+    start = min(step * size, ready)
+    stop = min(start + most * size, ready)
+    chosen = np.arange(first + start * plan.dp_size, first + stop * plan.dp_size, plan.dp_size)
+    repeats = max(0, stop - max(start, own))
+    return Share(chosen % rows if repeats else chosen, repeats)
 
 
-def rows_for_batch(plan: Plan, position: Position) -> int:
-    """How many rows an open table needs before `strided_part` has the batch at `position`."""
+def rows_for_batch(plan: Plan, offset: int, step: int) -> int:
+    """How many rows an open table needs before `strided_part` has the batch at `step`."""
     later_ranks = 0 if plan.tail == "drop" else plan.dp_size - 1 - plan.dp_rank
-    return position.row_offset + (position.step + 1) * plan.batch_size * plan.dp_size - later_ranks
+    return offset + (step + 1) * plan.batch_size * plan.dp_size - later_ranks
 
 
 def full_batches(plan: Plan, table: LiveTable) -> int:
@@ -86,7 +88,7 @@ class LiveReader:
         for start in range(0, len(share.rows), at_once):
             part = share.part(start, start + at_once)
             async with self._live.rows.taking(table, part.rows, columns) as (rows, places):
-                own, sent = replace(part, rows=places), 0
+                own, sent = Share(places, part.repeats), 0
                 for block in rows.guarded(gather(rows, own, batch_size, extras, vocab_size, sizes)):
                     numbers = part.rows[sent : (sent := sent + block.rows)]
                     yield _numbered(block, numbers)

@@ -57,7 +57,7 @@ async def closed_in_thread(scratch: contextlib.AbstractContextManager[T]) -> Asy
         await asyncio.shield(asyncio.to_thread(stack.close))
 
 
-def sync(path: Path) -> None:
+def sync(path: Path | str) -> None:
     """Make a file's bytes, or a folder's names, survive a power cut."""
     with locks.opened(path) as descriptor:
         os.fsync(descriptor)

@@ -40,6 +40,12 @@ _BATCH_BYTES = 4 * MIB
 _BATCH_ROWS = 8192
 
 
+def list_columns(*, loss_mask: bool, packed: bool) -> list[str]:
+    """The names of a table's columns, apart from `source`."""
+    optional = {"loss_mask": loss_mask, PACKED: packed}
+    return [name for name in _LISTS if optional.get(name, True)]
+
+
 @dataclass(slots=True)
 class Row:
     input_ids: NDArray[np.int32]
@@ -63,8 +69,7 @@ class TableWriter:
     ) -> None:
         self.num_rows = 0
         self._settings = settings
-        optional = {"loss_mask": loss_mask, PACKED: packed}
-        self._lists = [name for name in _LISTS if optional.get(name, True)]
+        self._lists = list_columns(loss_mask=loss_mask, packed=packed)
         fields = [(name, pa.large_list(pa.from_numpy_dtype(_LISTS[name]))) for name in self._lists]
         self._schema = pa.schema([*fields, ("source", pa.int32())])
         self._file = HashedFile(path)

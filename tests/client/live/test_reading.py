@@ -1,8 +1,10 @@
 """Loaders on a table that grows."""
 
+import itertools
 import json
 import uuid
 
+import numpy as np
 import pytest
 
 from calibfeed import InvalidRequest, NotFound
@@ -151,3 +153,23 @@ def test_a_waiting_reader_is_told_when_the_table_is_removed(client, server):
         reading.next()
     assert not list((server.cache_dir / "live").rglob(f"{writer.id}*"))
     assert open_writer(client, writer.name).id != writer.id
+
+
+@pytest.mark.filterwarnings("ignore:Padding is")
+def test_batches_across_parts_of_both_kinds_are_those_of_the_sealed_table(client):
+    rng, writer = np.random.default_rng(0), open_writer(client, seq_len=9)
+    # A worker makes the first put, and the one with a row to cut. The others are stored bare.
+    lengths = [[9] * 256, [3, 9, 1], [2, 12], [5], [4, 4, 8]]
+    rows = [[rng.integers(0, 49_152, n) for n in each] for each in lengths]
+    for each in rows:
+        writer.put([{"input_ids": row} for row in each])
+    options = {"layout": "strided", "batch_size": 11, "dp_rank": 1, "dp_size": 2}
+    options["extra_columns"] = ["row_id", "position_ids"]
+    live = list(itertools.islice(client.dataset(writer.name).numpy(**options), 12))
+    served = [
+        ids[mask == 1].tolist()
+        for batch in live
+        for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    ]
+    assert served == [row[:9].tolist() for each in rows for row in each][1::2]
+    np.testing.assert_equal(live, list(writer.seal().numpy(**options)))

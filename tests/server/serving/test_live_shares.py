@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 
-from calibfeed.contract.plan import TAILS, Plan, Position
+from calibfeed.contract.plan import TAILS, Plan
 from calibfeed_server.serving.live import rows_for_batch, strided_part
 from calibfeed_server.serving.shares import static_share
 
@@ -19,9 +19,10 @@ def test_what_is_served_while_a_table_grows_is_the_static_share_of_its_end():
         served, repeats = [], 0
         for rows, ended in [*growth, (total, True)]:
             while True:
-                position = Position(step=plan.batches(len(served)), row_offset=offset)
-                part = strided_part(plan, position, rng.randint(1, 3), rows, ended)
-                assert ended or bool(len(part.rows)) == (rows >= rows_for_batch(plan, position))
+                step = plan.batches(len(served))
+                part = strided_part(plan, offset, step, rng.randint(1, 3), rows, ended)
+                is_full = rows >= rows_for_batch(plan, offset, step)
+                assert ended or bool(len(part.rows)) == is_full
                 if not len(part.rows):
                     break
                 assert part.rows.max() < rows

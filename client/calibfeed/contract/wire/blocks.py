@@ -11,6 +11,11 @@ from numpy.typing import NDArray
 MESSAGE_BYTES = 384 * 1024
 
 
+def id_type(vocab_size: int) -> np.dtype[Any]:
+    """The type in which a tokenizer's ids travel."""
+    return np.dtype(np.uint16 if vocab_size <= 2**16 else np.int32)
+
+
 @dataclass(frozen=True, slots=True)
 class Tensor:
     """One value for each row of a block."""

@@ -1,13 +1,15 @@
-"""The data of tensors and uploads, framed by hand: protobuf would copy it five times in all."""
+"""The data of tensors, uploads and puts, framed by hand: protobuf would copy it five times."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from calibfeed.v1 import dataset_pb2, fetch_pb2
+from calibfeed.v1 import dataset_pb2, fetch_pb2, live_pb2
 
 _TENSORS = fetch_pb2.FetchResponse.TENSORS_FIELD_NUMBER
 _DATA = fetch_pb2.Tensor.DATA_FIELD_NUMBER
 _UPLOADED = dataset_pb2.UploadRequest.DATA_FIELD_NUMBER
+_PUT_TOKENS = live_pb2.PutRequest.TOKENS_FIELD_NUMBER
+_WHOLE_PUT = live_pb2.PutAtOnceRequest.PUT_FIELD_NUMBER
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
@@ -24,6 +26,16 @@ def serialized_upload(piece: dataset_pb2.UploadRequest | bytes) -> bytes:
     if isinstance(piece, bytes):
         return _prefix(_UPLOADED, len(piece)) + piece
     return piece.SerializeToString()
+
+
+def serialized_put(head: live_pb2.PutRequest, tokens: memoryview) -> bytes:
+    """A piece of a put, which has these tokens beside the fields of `head`."""
+    return b"".join([head.SerializeToString(), _prefix(_PUT_TOKENS, len(tokens)), tokens])
+
+
+def serialized_whole_put(piece: bytes) -> bytes:
+    """The request of a PutAtOnce, from the put's only piece."""
+    return _prefix(_WHOLE_PUT, len(piece)) + piece
 
 
 def _prefix(field: int, length: int) -> bytes:

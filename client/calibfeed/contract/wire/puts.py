@@ -20,21 +20,21 @@ class BareRows(NamedTuple):
     """Records that have only `input_ids`."""
 
     ids: NDArray[Any]  # All rows, one after another.
-    lengths: NDArray[np.int64]
+    lengths: list[int]
 
     @classmethod
-    def narrowed(cls, ids: NDArray[Any], lengths: NDArray[np.int64]) -> "BareRows | None":
+    def narrowed(cls, ids: NDArray[Any], lengths: list[int]) -> "BareRows | None":
         """The rows in the narrowest type of the wire, or None if they fit neither."""
-        low, high = int(ids.min(initial=0)), int(ids.max(initial=0))
-        for kind in (_NARROW_TYPE, TOKEN_TYPE):
-            if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max:
-                return cls(np.ascontiguousarray(ids, kind).reshape(-1), lengths)
-        return None
+        bits = int(np.bitwise_or.reduce(ids, None))  # One pass, where the least and most take two.
+        if not 0 <= bits < 2**31:
+            return None
+        kind = _NARROW_TYPE if bits < 2**16 else TOKEN_TYPE
+        return cls(np.ascontiguousarray(ids, kind).reshape(-1), lengths)
 
     @classmethod
     def received(cls, tokens: bytes, lengths: Sequence[int], narrow: bool) -> "BareRows":
-        kind, counts = _NARROW_TYPE if narrow else TOKEN_TYPE, np.array(lengths, np.int64)
-        if counts.sum() * kind.itemsize != len(tokens):
+        kind, counts = _NARROW_TYPE if narrow else TOKEN_TYPE, list(lengths)
+        if sum(counts) * kind.itemsize != len(tokens):
             raise malformed("its row_lengths do not add up to its tokens")
         return cls(np.frombuffer(tokens, kind), counts)
 

@@ -4,9 +4,12 @@ Such a put needs no worker. It is stored as it came, and its records are hashed 
 that might be cut, dropped or refused is left to the pipeline, so that only that has messages.
 """
 
+import functools
+import struct
 import time
 import zlib
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +24,7 @@ EXAMINED_ROWS = 256
 # Larger puts would hold up the event loop.
 _MOST_TOKENS = 2**20
 _MOST_ROWS = 4096
+_REMEMBERED_SHAPES = 16
 
 _SHAPING = ("max_token_share", "dedupe", "loss_mask", "exclude")
 
@@ -36,26 +40,33 @@ def direct_part(table: LiveTable, key: str, rows: BareRows) -> tuple[Put, bytes]
         or table.terms["is_processor"]
         or recipe["fit"] not in ("truncate", "full", "window")
         or any(recipe[option] for option in _SHAPING)
-        or not least <= lengths.min() <= lengths.max() <= seq_len
-        or not 0 <= ids.min() <= ids.max() < table.terms["model"]["vocab_size"]
+        or not least <= min(lengths) <= max(lengths) <= seq_len
+        # As unsigned numbers, negative ids are too large as well.
+        or ids.view(f"<u{ids.itemsize}").max() >= table.terms["model"]["vocab_size"]
     ):
         return None
-    counts = Counter(lengths.tolist())
+    report = _report(tuple(lengths), seq_len)
+    body = b"".join([struct.pack(f"<{len(lengths)}I", *lengths), ids.data])
+    checksum, kind = zlib.crc32(body), ids.dtype.str
+    put = Put(key, time.time(), report, table_bytes=len(body), checksum=checksum, bare_type=kind)
+    return put, body
+
+
+@functools.lru_cache(_REMEMBERED_SHAPES)
+def _report(lengths: tuple[int, ...], seq_len: int) -> dict[str, Any]:
+    """The report of a put whose rows are all kept. Puts of one shape share it."""
+    counts = Counter(lengths)
     totals = {
         **dict.fromkeys(("rows", "rows_read", "rows_kept"), len(lengths)),
         "dropped": {},
-        "tokens": len(ids),
+        "tokens": sum(lengths),
         "tokens_cut": 0,
         "longest_segment": max(counts),
         "histogram": histogram(counts, [seq_len], counts),
     }
     source = {"name": "The put", "form": "tokens", "notes": [], "columns_left_out": []}
     source_details: dict[str, object] = {"left_out_by_template": {}, "first_bad_row": None}
-    report = {**totals, "findings": [], "sources": [{**source, **source_details, **totals}]}
-    body = b"".join([lengths.astype("<u4").data, ids.data])
-    checksum, kind = zlib.crc32(body), ids.dtype.str
-    put = Put(key, time.time(), report, table_bytes=len(body), checksum=checksum, bare_type=kind)
-    return put, body
+    return {**totals, "findings": [], "sources": [{**source, **source_details, **totals}]}
 
 
 def direct_hashes(table: LiveTable, put: Put, rows: RowBlock) -> bytes:

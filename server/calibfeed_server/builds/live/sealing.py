@@ -16,8 +16,8 @@ from calibfeed_server.runtime import logs
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.digests import json_digest
 from calibfeed_server.store.live import parts
+from calibfeed_server.store.live.part_rows import Part
 from calibfeed_server.store.live.parts import Put
-from calibfeed_server.store.live.rows import part_rows
 from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.live.tables import LiveTables, as_own_source
 from calibfeed_server.store.local.tables import ID_LENGTH, Entry
@@ -98,7 +98,7 @@ class Sealer:
                     name = parts.part_name(table.id, number)
                     if (body := parts.read_body(table.history.shelf, name, put)) is None:
                         raise parts.damaged(name)
-                    writer.extend(rows := part_rows(table, number, body))
+                    writer.extend(rows := Part(table, number, body).block())
                     stored = bytes(body[put.table_bytes :])
                     write_hashes(direct_hashes(table, put, rows) if put.bare_type else stored)
         return writer.digest

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from calibfeed.contract.errors import NotFound
+from calibfeed_server.store import locks
 from calibfeed_server.store.replicated.object_store import ObjectStore
 from calibfeed_server.store.scratch import sync
 
@@ -17,6 +18,9 @@ LIVE_FOLDER = "live"
 
 class Draft(Protocol):
     """A file's bytes, ready to appear in a folder."""
+
+    def prepare(self) -> None:
+        """Does the work that needs no name, unless that is done. `place` would do it otherwise."""
 
     def place(self, name: str) -> bool:
         """Gives it this name unless a file has that. Returns whether it did."""
@@ -29,7 +33,7 @@ class Shelf(Protocol):
     """Files that are written once, and appear whole and durable."""
 
     def draft(self, folder: str, data: bytes) -> Draft:
-        """Does all the work of writing a file that does not need its name."""
+        """Makes a draft, without any I/O yet."""
 
     def read(self, name: str, last: int | None = None) -> bytes | None:
         """A file, or its `last` bytes. None if it is not there."""
@@ -56,20 +60,53 @@ def create(shelf: Shelf, name: str, data: bytes) -> None:
         draft.discard()
 
 
-@dataclass(frozen=True)
 class _DraftFile:
-    path: Path
+    """A hidden file in its folder. That of a killed server stays until the folder goes.
+
+    After each system call a thread must win Python's lock back from the event loop, so this makes
+    as few as it can.
+    """
+
+    def __init__(self, root: Path, folder: str, data: bytes) -> None:
+        self._root, self._folder = root, f"{root}/{folder}"
+        self._data = data
+        self._path: str | None = None
+
+    def prepare(self) -> None:
+        if self._path:
+            return
+        self._path = f"{self._folder}/.{uuid.uuid4().hex}"
+        try:
+            _write_durably(self._path, self._data)
+        except FileNotFoundError:
+            with contextlib.suppress(FileNotFoundError):  # The table is being removed.
+                os.makedirs(self._folder, exist_ok=True)
+                for above in (Path(self._folder).parent, self._root, self._root.parent):
+                    sync(above)
+                _write_durably(self._path, self._data)
 
     def place(self, name: str) -> bool:
+        self.prepare()
         try:
-            os.link(self.path, self.path.with_name(name))
-            sync(self.path.parent)
+            os.link(str(self._path), f"{self._folder}/{name}")
+            self.discard()
+            sync(self._folder)
         except (FileExistsError, FileNotFoundError):  # The second is a table being removed.
             return False
         return True
 
     def discard(self) -> None:
-        self.path.unlink(missing_ok=True)
+        if path := self._path:
+            self._path = None
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+def _write_durably(path: str, data: bytes) -> None:
+    with locks.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_SYNC) as file:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(file, rest) :]
 
 
 @dataclass(frozen=True)
@@ -77,6 +114,9 @@ class _DraftObject:
     store: ObjectStore
     folder: str
     data: bytes
+
+    def prepare(self) -> None:
+        """An object is sent together with its name."""
 
     def place(self, name: str) -> bool:
         return self.store.bucket.write_if(f"{LIVE_FOLDER}/{self.folder}/{name}", self.data, None)
@@ -90,20 +130,7 @@ class FolderShelf:
         self._root = cache_root / LIVE_FOLDER
 
     def draft(self, folder: str, data: bytes) -> Draft:
-        if not (place := self._root / folder).exists():
-            place.mkdir(parents=True, exist_ok=True)
-            for above in (place.parent, self._root, self._root.parent):
-                sync(above)
-        # The draft of a killed server stays until its folder goes.
-        draft = _DraftFile(place / f".{uuid.uuid4().hex}")
-        with contextlib.ExitStack() as on_failure, contextlib.suppress(FileNotFoundError):
-            on_failure.callback(draft.discard)
-            with draft.path.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            on_failure.pop_all()
-        return draft
+        return _DraftFile(self._root, folder, data)
 
     def read(self, name: str, last: int | None = None) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), (self._root / name).open("rb") as file:
@@ -113,7 +140,7 @@ class FolderShelf:
         return None
 
     def has(self, name: str) -> bool:
-        return (self._root / name).exists()
+        return os.path.lexists(f"{self._root}/{name}")
 
     def names(self, folder: str) -> list[str]:
         with contextlib.suppress(FileNotFoundError):

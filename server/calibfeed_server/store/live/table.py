@@ -10,6 +10,10 @@ from calibfeed_server.store.live.history import History, News, Terms
 from calibfeed_server.store.live.parts import Put, encode_part
 from calibfeed_server.store.live.wakeups import Wakeups
 
+# A put that is written during its turn needs one trip to a thread. When more than so many are under
+# way, the further ones make a second trip, so that they wait for the disk side by side.
+_MOST_WRITTEN_IN_TURN = 2
+
 
 class LiveTable:
     """A copy of a table's history, which only grows. Use it only on the event loop.
@@ -44,8 +48,9 @@ class LiveTable:
         self._wakeups = wakeups
         self._in_thread = in_thread
         self._turn = asyncio.Lock()
+        self._adding = 0
         self._stale = False
-        self._waiting: dict[asyncio.Future[None], int] = {}  # With the rows that each reader needs.
+        self._waiting: dict[asyncio.Future[bool], int] = {}  # With the rows that each reader needs.
 
     @property
     def num_rows(self) -> int:
@@ -70,6 +75,7 @@ class LiveTable:
             self._note(put)
         if news.sealed_as and not self.ended:
             self._note(Put(None, time.time()))
+        self._notify()
 
     async def add(
         self,
@@ -84,7 +90,11 @@ class LiveTable:
         told the put's number before any reader is.
         """
         # Shielded, so that readers hear of a put whose caller has left.
-        return await asyncio.shield(self._add(put, encode_part(put, body), check, added))
+        adding = asyncio.ensure_future(self._add(put, encode_part(put, body), check, added))
+        answer = asyncio.shield(adding)
+        # After the shield's callback, so that the writer goes on while readers are being served.
+        adding.add_done_callback(lambda _: self._notify())
+        return await answer
 
     async def _add(
         self, put: Put, data: bytes, check: Callable[[], None], added: Callable[[int], None]
@@ -95,9 +105,11 @@ class LiveTable:
         if is_done():
             return False
         self.refuse_if_ended()
-        # Before the turn, so that puts wait for the disk side by side.
-        draft = await self._in_thread(self.history.draft, data)
+        draft = self.history.draft(data)
+        self._adding += 1
         try:
+            if self._adding > _MOST_WRITTEN_IN_TURN:
+                await self._in_thread(draft.prepare)
             async with self._turn:
                 while not is_done():
                     self.refuse_if_ended()
@@ -110,6 +122,7 @@ class LiveTable:
                 else:
                     return False
         finally:
+            self._adding -= 1
             draft.discard()
         await self._wakeups.announce(self.id)
         return True
@@ -134,7 +147,6 @@ class LiveTable:
             self.digests.update(put.digests)
             self.size += put.joined_size
             self.written_at = max(self.written_at, put.time)
-        self._notify()
 
     def wake(self) -> None:
         """Has the waiting readers look at the shelf, where another server may have written."""
@@ -143,8 +155,8 @@ class LiveTable:
 
     def _notify(self) -> None:
         for woken, rows in self._waiting.items():
-            if (self._stale or self.reaches(rows)) and not woken.done():
-                woken.set_result(None)
+            if self._stale or self.reaches(rows):
+                _end_wait(woken, True)
 
     def reaches(self, rows: int) -> bool:
         """Whether the table has so many rows, or all that it will ever have."""
@@ -153,12 +165,20 @@ class LiveTable:
     async def wait(self, rows: int, seconds: float) -> None:
         """Waits until the table reaches `rows`. After `seconds` or a `wake`, looks at the shelf."""
         if not self._stale:
-            woken = asyncio.get_running_loop().create_future()
+            loop = asyncio.get_running_loop()
+            woken: asyncio.Future[bool] = loop.create_future()
             self._waiting[woken] = rows
+            timer = loop.call_later(seconds, _end_wait, woken, False)
             try:
-                await asyncio.wait([woken], timeout=seconds)
+                in_time = await woken
             finally:
+                timer.cancel()
                 del self._waiting[woken]
-            if woken.done() and not self._stale:  # After a `wake`, one reader looks for all.
+            if in_time and not self._stale:  # After a `wake`, one reader looks for all.
                 return
         await self.refresh()
+
+
+def _end_wait(woken: "asyncio.Future[bool]", in_time: bool) -> None:
+    if not woken.done():
+        woken.set_result(in_time)

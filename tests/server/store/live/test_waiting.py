@@ -52,3 +52,17 @@ def test_one_look_at_the_shelf_tells_all_readers_of_another_servers_put(tmp_path
         assert calls == ["since"]
 
     asyncio.run(scenario())
+
+
+def test_many_puts_at_once_through_two_servers_each_get_one_part_and_leave_no_draft(tmp_path):
+    async def scenario():
+        tables = opened(tmp_path, calls := []), opened(tmp_path, [])
+        await asyncio.gather(*(put(tables[n % 2], str(n), 1) for n in range(20)))
+        await asyncio.gather(*(table.refresh() for table in tables))
+        assert tables[0].numbers == tables[1].numbers
+        assert sorted(map(int, tables[0].numbers)) == list(range(20))
+        assert calls.count("prepare") == 8  # The first two are written during their turns.
+
+    asyncio.run(scenario())
+    parts = tmp_path / "live" / "parts" / ("0" * 32)
+    assert sorted(path.name for path in parts.iterdir()) == [f"{n:012}" for n in range(20)]
