@@ -56,10 +56,14 @@ def test_a_running_server_streams_without_faulting_in_new_pages(server, start_se
     def faults_in_a_stream(**variables):
         own = start_server(cache_dir=server.cache_dir, env=variables)
         loader = calibfeed.Client(own.address).dataset(id).numpy(batch_size=8192, tail="pad")
-        for _ in range(2):  # The first pass warms up.
+        faults = []
+        # The first pass warms up. Just after its start a server trims its heap, which costs the
+        # next pass or two their pages.
+        for _ in range(4):
             before = page_faults(own)
             assert sum(batch["input_ids"].size for batch in loader) == 8192 * 2048
-        return page_faults(own) - before
+            faults.append(page_faults(own) - before)
+        return min(faults)
 
     # With this variable set, even to nothing, the server leaves malloc at its defaults.
     tuned, default = faults_in_a_stream(), faults_in_a_stream(GLIBC_TUNABLES="")
