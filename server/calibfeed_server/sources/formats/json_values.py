@@ -23,7 +23,7 @@ _decode_text = msgspec.json.Decoder(_OnlyText).decode
 
 
 def only_texts(records: list[bytes], settings: Settings) -> list[str] | None:
-    """Each record's `text`, read in half the time that `parse_json` takes.
+    """Each record's `text`, read straight from its bytes.
 
     Returns None if any record has another column, is too large, or is not strict JSON.
     """
@@ -35,7 +35,7 @@ def only_texts(records: list[bytes], settings: Settings) -> list[str] | None:
 
 def parse_json(text: str, where: str, settings: Settings) -> Any:
     try:
-        value = DECODER.decode(text)
+        value = _decode(text)
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at")
         raise BadRecord(f"not valid JSON ({cause} at column {error.colno})") from None
@@ -49,6 +49,14 @@ def parse_json(text: str, where: str, settings: Settings) -> Any:
     if brackets > settings.max_nesting and _is_deeper(value, settings.max_nesting):
         raise too_deep(where, settings)
     return value
+
+
+def _decode(text: str) -> Any:
+    """msgspec is twice as fast. What it refuses, such as NaN, `json` reads or explains."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeEncodeError):
+        return DECODER.decode(text)
 
 
 def too_deep(where: str, settings: Settings) -> LimitExceeded:

@@ -68,14 +68,13 @@ class LineReader(SpanReader):
 
     def spans(self, chunks: Iterator[bytes]) -> Iterator[Spans]:
         for offset, block, spans in whole_lines(chunks, self.check_size):
-            keep = spans[:, 1] > 0
-            indented = keep & (np.frombuffer(block, np.uint8)[spans[:, 0]] <= 32)
-            keep[indented] = [
-                not block[start : start + size].isspace()
-                for start, size, _ in spans[indented].tolist()
-            ]
+            # Only a line that starts with white space, if only its own feed, can be blank.
+            (doubtful,) = (np.frombuffer(block, np.uint8).take(spans[:, 0]) <= 32).nonzero()
+            if len(doubtful):
+                lines = (block[start : start + size] for start, size, _ in spans[doubtful].tolist())
+                spans = np.delete(spans, doubtful[[not line.strip() for line in lines]], 0)
             spans[:, 0] += offset
-            yield spans[keep]
+            yield spans
 
     def parse(self, text: str, where: str) -> Any:
         return text.removeprefix("\ufeff").removesuffix("\r")

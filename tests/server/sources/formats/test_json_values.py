@@ -1,9 +1,10 @@
 import json
+import random
 
 import pytest
 
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.sources.formats.json_values import only_texts
+from calibfeed_server.sources.formats.json_values import only_texts, parse_json
 
 PLAIN = b'{"text": "a"}'
 
@@ -27,3 +28,34 @@ def test_lines_of_text_alone_are_read_as_the_standard_library_reads_them():
 )
 def test_any_other_line_is_left_to_the_reader_that_explains(line):
     assert only_texts([PLAIN, line], Settings(max_record_bytes=100)) is None
+
+
+def test_a_record_is_read_as_the_standard_library_reads_it():
+    rng = random.Random(0)
+    texts = [
+        str(2**64 + 10**18 + 1),  # Before 0.19, msgspec lost the top bit of such a number.
+        *("-0", "-0.0", "1E400", "1e-400", "NaN", "-Infinity", "1.0", "1e2", "4.9e-324"),
+        *(
+            str(sign * 2**power + more)
+            for sign in (1, -1)
+            for power in (63, 64, 200)
+            for more in (-1, 0, 1)
+        ),
+        *(
+            r'"\ud800"',
+            r'"\udc00\ud800"',
+            r'"\ud83e\udd93 \u0000"',
+            '"\ud800"',
+            '"a\tb"',
+            '"é🦓\x7f"',
+        ),
+        *('{"b": 1, "a": 2, "b": 3}', " \r\n\t[ ] ", "null"),
+        *(
+            f"{rng.getrandbits(rng.randint(1, 90))}.{rng.getrandbits(70)}e{rng.randint(-330, 290)}"
+            for _ in range(2000)
+        ),
+    ]
+    for text in texts:
+        record = f'{{"value": [{text}]}}'
+        expected = json.loads(record, strict=False)
+        assert repr(parse_json(record, "line 1", Settings())) == repr(expected)
