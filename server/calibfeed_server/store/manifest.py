@@ -59,15 +59,22 @@ def seal(folder: Path, facts: dict[str, Any], digest: str | None = None) -> Mani
         }
         list(synced)
     manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
-    write(folder, manifest)
+    _add(folder, manifest)
     return manifest
 
 
 def write(folder: Path, manifest: Manifest) -> None:
     """Add the manifest to its files, and put all of them on disk."""
-    (folder / MANIFEST_FILE).write_text(json.dumps({**manifest, "checksum": json_digest(manifest)}))
-    for path in (*folder.iterdir(), folder):
+    for path in folder.iterdir():
         sync(path)
+    _add(folder, manifest)
+
+
+def _add(folder: Path, manifest: Manifest) -> None:
+    """Adds the manifest to files that are on disk."""
+    (folder / MANIFEST_FILE).write_text(json.dumps({**manifest, "checksum": json_digest(manifest)}))
+    sync(folder / MANIFEST_FILE)
+    sync(folder)
 
 
 def parse(data: bytes, id: str) -> Manifest:
