@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from calibfeed.contract.errors import InvalidRequest
+from calibfeed.contract.wire.framing import UploadPiece
 from calibfeed.contract.wire.status import BRIEF_TRAILER, ERROR_TRAILER, to_status
 from calibfeed.v1 import service_pb2
 from calibfeed_server.rpc.auth import Forbidden, authorize
@@ -23,6 +24,9 @@ from calibfeed_server.runtime import failures, logs, metrics
 from calibfeed_server.runtime.settings import Settings
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["CalibfeedService"]
+
+# The methods whose requests are too large to be copied by protobuf.
+_OWN_PARSERS = {"Upload": UploadPiece.parse}
 
 
 def route(settings: Settings, parts: Sequence[object]) -> Any:
@@ -47,7 +51,7 @@ class _Route:
         self._settings = settings
         self._method = method
         self._handler = handler
-        self._request_type = GetMessageClass(method.input_type)
+        self._parser = _OWN_PARSERS.get(method.name, GetMessageClass(method.input_type).FromString)
         self._latency = metrics.LATENCY.labels(method.name)
         self._succeeded = metrics.CALLS.labels(method.name, "OK")
 
@@ -93,7 +97,7 @@ class _Route:
 
     def _parse(self, data: bytes) -> Any:
         try:
-            return self._request_type.FromString(data)
+            return self._parser(data)
         except DecodeError:
             raise InvalidRequest(f"This is not a {self._method.input_type.name}.") from None
 

@@ -16,10 +16,12 @@ from calibfeed.contract.digests import HEAD_BYTES
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.plurals import counted
 from calibfeed.contract.recipe import check_digest
+from calibfeed.contract.wire.framing import UploadPiece
 from calibfeed.contract.wire.status import RECEIVED_HEADER
 from calibfeed.v1 import dataset_pb2 as pb
 from calibfeed_server.rpc.incoming import next_piece
 from calibfeed_server.rpc.upload_turns import Turn, Turns
+from calibfeed_server.rpc.upload_writer import UploadWriter
 from calibfeed_server.runtime import logs, metrics
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.local.cache import Cache
@@ -37,12 +39,10 @@ class UploadRpcs:
         self._turns = Turns()
         self._sizes: dict[Incoming, int] = {}  # Of the files that are on their way.
 
-    async def Upload(
-        self, pieces: AsyncIterator[pb.UploadRequest], context: Any
-    ) -> pb.UploadResponse:
-        first = await next_piece(pieces)
-        if first is None:
+    async def Upload(self, pieces: AsyncIterator[UploadPiece], context: Any) -> pb.UploadResponse:
+        if (opening := await next_piece(pieces)) is None:
             raise InvalidRequest("An upload starts with a message that gives the digest and size.")
+        first = opening.request
         check_size(first.size, "The file", self._settings)
         likeness = _likeness(first)
         if first.digest or not likeness:
@@ -75,7 +75,7 @@ class UploadRpcs:
     async def _receive(
         self,
         first: pb.UploadRequest,
-        rest: AsyncIterator[pb.UploadRequest],
+        rest: AsyncIterator[UploadPiece],
         turn: Turn,
         context: Any,
     ) -> str | None:
@@ -124,33 +124,32 @@ class UploadRpcs:
     async def _copy(
         self,
         first: pb.UploadRequest,
-        rest: AsyncIterator[pb.UploadRequest],
+        rest: AsyncIterator[UploadPiece],
         turn: Turn,
         incoming: Incoming,
     ) -> str | None:
         """Writes what is sent. Returns the digest that was given, or None if nothing is wanted."""
         digest = first.digest
-        piece: pb.UploadRequest | None = pb.UploadRequest() if incoming.size else first
-        while piece is not None:
-            data, digest = piece.data, digest or piece.digest
-            if piece.withdrawn:
-                turn.file = None
-                return None
-            if turn.overtaken and digest and self._cache.uploads.path(digest).exists():
-                return None
-            turn.received(incoming.size + len(data))
-            if incoming.size + len(data) > first.size:
-                raise InvalidRequest(
-                    f"The upload is longer than its {counted(first.size, 'byte')}."
-                )
-            metrics.RECEIVED_BYTES.inc(len(data))
-            # The next piece arrives while this one is hashed and written.
-            _, _, piece = await asyncio.gather(
-                asyncio.to_thread(incoming.count, data),
-                asyncio.to_thread(incoming.store, data),
-                next_piece(rest),
-            )
-        turn.received_all()
+        piece: UploadPiece | None = UploadPiece(first, memoryview(first.data))
+        if incoming.size:
+            piece = UploadPiece(pb.UploadRequest(), memoryview(b""))
+        async with UploadWriter(incoming) as writer:
+            while piece is not None:
+                data, digest = piece.data, digest or piece.request.digest
+                if piece.request.withdrawn:
+                    turn.file = None
+                    return None
+                if turn.overtaken and digest and self._cache.uploads.path(digest).exists():
+                    return None
+                turn.received(writer.size + len(data))
+                if writer.size + len(data) > first.size:
+                    raise InvalidRequest(
+                        f"The upload is longer than its {counted(first.size, 'byte')}."
+                    )
+                metrics.RECEIVED_BYTES.inc(len(data))
+                await writer.write(data)
+                piece = await next_piece(rest)
+            turn.received_all()
         return digest
 
 

@@ -1,7 +1,8 @@
 """The data of tensors, uploads and puts, framed by hand: protobuf would copy it five times."""
 
+import contextlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from calibfeed.v1 import dataset_pb2, fetch_pb2, live_pb2
 
@@ -13,6 +14,7 @@ _WHOLE_PUT = live_pb2.PutAtOnceRequest.PUT_FIELD_NUMBER
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
+_LONGEST_PREFIX = 6  # A tag, and a length of 32 bits.
 
 
 def framed(head: fetch_pb2.Tensor, data: Any) -> list[Any]:
@@ -26,6 +28,24 @@ def serialized_upload(piece: dataset_pb2.UploadRequest | bytes) -> bytes:
     if isinstance(piece, bytes):
         return _prefix(_UPLOADED, len(piece)) + piece
     return piece.SerializeToString()
+
+
+class UploadPiece(NamedTuple):
+    """A message of an Upload, as the server reads it. `data` stands in for that of `request`."""
+
+    request: dataset_pb2.UploadRequest
+    data: memoryview
+
+    @classmethod
+    def parse(cls, message: bytes) -> "UploadPiece":
+        """Leaves the data where it arrived, if the message holds nothing else."""
+        view = memoryview(message)
+        with contextlib.suppress(IndexError):
+            length, start = _varint(view[:_LONGEST_PREFIX], 1)
+            if view[0] == _UPLOADED << 3 | _DELIMITED and start + length == len(view):
+                return cls(dataset_pb2.UploadRequest(), view[start:])
+        request = dataset_pb2.UploadRequest.FromString(message)
+        return cls(request, memoryview(request.data))
 
 
 def serialized_put(head: live_pb2.PutRequest, tokens: memoryview) -> bytes:

@@ -136,13 +136,13 @@ class Incoming:
         self.count(data)
         self.store(data)
 
-    def count(self, data: bytes) -> None:
+    def count(self, data: bytes | memoryview) -> None:
         """Hashes the next bytes and checks the size. It may run while `store` writes them."""
         self.size += len(data)
         check_size(self.size, "The file", self._uploads.settings)
         self._hash.update(data)
 
-    def store(self, data: bytes) -> None:
+    def store(self, data: bytes | memoryview) -> None:
         self._file.write(data)
 
     def set_aside(self, path: Path) -> None:
