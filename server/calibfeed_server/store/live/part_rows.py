@@ -1,5 +1,6 @@
 """The rows in the bytes of one part, and chosen rows of several parts joined together."""
 
+import array
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -12,17 +13,21 @@ from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.row_blocks import Lists, RowBlock
 from calibfeed_server.store.table import Ragged
 
+_BOUND_BYTES = 8
+
 
 class Part:
     """A part that has rows. Only what is asked for is taken from its bytes."""
 
     def __init__(self, table: LiveTable, number: int, body: memoryview) -> None:
-        self.size = len(body)
         self._body = body
         self._put = table.puts[number]
         self._records_before = table.records_before[number]
         self._id_type = id_type(table.terms["model"]["vocab_size"])
-        self._columns: dict[str, tuple[memoryview, list[int]]] = {}
+        self._columns: dict[str, tuple[memoryview, array.array[int]]] = {}
+        # Its memory. Unless the ids are stored as readers get them, there may be copies of them.
+        copies = 1 if self._put.bare_type == self._id_type.str else 3
+        self.size = copies * len(body) + _BOUND_BYTES * self._put.report["rows"]
 
     def block(self) -> RowBlock:
         """All columns. The records are counted from the table's first."""
@@ -43,7 +48,8 @@ class Part:
             found = {name: self._bare_ids()} if only_ids else self.block().lists
             for each, (values, lengths) in found.items():
                 own = values.astype(self._id_type, copy=False) if each == "input_ids" else values
-                self._columns[each] = own.data, [0, *itertools.accumulate(lengths.tolist())]
+                bounds = array.array("q", itertools.accumulate(lengths.tolist(), initial=0))
+                self._columns[each] = own.data, bounds
         view, bounds = self._columns[name]
         return [view[bounds[place] : bounds[place + 1]] for place in places]
 
@@ -56,7 +62,7 @@ class Part:
 def joined_column(name: str, chosen: list[tuple[Part, list[int]]]) -> Ragged:
     """Copies a column's values of chosen rows together.
 
-    NumPy would give up Python's lock for each row, and wait for the threads of puts to return it.
+    It uses `bytes.join`, since NumPy would give the GIL to the threads of puts after each row.
     """
     views = [view for part, places in chosen for view in part.views(name, places)]
     lengths = np.fromiter(map(len, views), np.int64, len(views))

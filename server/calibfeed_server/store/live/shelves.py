@@ -20,7 +20,7 @@ class Draft(Protocol):
     """A file's bytes, ready to appear in a folder."""
 
     def prepare(self) -> None:
-        """Does the work that needs no name, unless that is done. `place` would do it otherwise."""
+        """Writes the bytes under a hidden name, once. `place` calls it if nobody has."""
 
     def place(self, name: str) -> bool:
         """Gives it this name unless a file has that. Returns whether it did."""
@@ -63,8 +63,7 @@ def create(shelf: Shelf, name: str, data: bytes) -> None:
 class _DraftFile:
     """A hidden file in its folder. That of a killed server stays until the folder goes.
 
-    After each system call a thread must win Python's lock back from the event loop, so this makes
-    as few as it can.
+    It makes few system calls, since after each its thread waits for the event loop's GIL.
     """
 
     def __init__(self, root: Path, folder: str, data: bytes) -> None:
@@ -140,7 +139,11 @@ class FolderShelf:
         return None
 
     def has(self, name: str) -> bool:
-        return os.path.lexists(f"{self._root}/{name}")
+        try:
+            os.stat(f"{self._root}/{name}")
+        except FileNotFoundError:  # No other error may pass for a table's removal.
+            return False
+        return True
 
     def names(self, folder: str) -> list[str]:
         with contextlib.suppress(FileNotFoundError):

@@ -10,8 +10,8 @@ from calibfeed_server.store.live.history import History, News, Terms
 from calibfeed_server.store.live.parts import Put, encode_part
 from calibfeed_server.store.live.wakeups import Wakeups
 
-# A put that is written during its turn needs one trip to a thread. When more than so many are under
-# way, the further ones make a second trip, so that they wait for the disk side by side.
+# Puts are added one at a time, and each is written and placed in a single trip to a thread. Beyond
+# so many under way, they are written while they wait, so that they use the disk side by side.
 _MOST_WRITTEN_IN_TURN = 2
 
 
@@ -124,7 +124,10 @@ class LiveTable:
         finally:
             self._adding -= 1
             draft.discard()
+        # Only if telling other servers has to wait, this server's readers are woken ahead of it.
+        early = asyncio.get_running_loop().call_soon(self._notify)
         await self._wakeups.announce(self.id)
+        early.cancel()
         return True
 
     def refuse_if_ended(self) -> None:

@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from calibfeed_server.store.live.history import History
 from calibfeed_server.store.live.parts import Put
 from calibfeed_server.store.live.shelves import FolderShelf
@@ -66,3 +68,33 @@ def test_many_puts_at_once_through_two_servers_each_get_one_part_and_leave_no_dr
     asyncio.run(scenario())
     parts = tmp_path / "live" / "parts" / ("0" * 32)
     assert sorted(path.name for path in parts.iterdir()) == [f"{n:012}" for n in range(20)]
+
+
+def test_readers_do_not_wait_for_the_news_to_reach_other_servers(tmp_path, monkeypatch):
+    async def scenario():
+        table, told = opened(tmp_path, []), asyncio.Event()
+        monkeypatch.setattr(PipeWakeups, "announce", lambda *_: told.wait())
+        reading = asyncio.create_task(table.wait(1, 60))
+        putting = asyncio.create_task(put(table, "first", 1))
+        await asyncio.wait_for(reading, 30)
+        assert table.num_rows == 1 and not putting.done()
+        told.set()
+        await putting
+
+    asyncio.run(scenario())
+
+
+def test_a_disk_s_error_is_not_taken_for_the_removal_of_the_table(tmp_path):
+    async def scenario():
+        table, terms = opened(tmp_path, []), tmp_path / "live" / "open" / ("0" * 32)
+        await put(table, "first", 1)
+        kept = terms.rename(tmp_path / "terms")
+        terms.symlink_to(terms)  # Looking at it now fails, with ELOOP.
+        with pytest.raises(OSError, match="symbolic links"):
+            await put(table, "second", 1)
+        kept.rename(terms)
+        again = opened(tmp_path, [])
+        await again.refresh()
+        assert again.numbers["first"] == 0
+
+    asyncio.run(scenario())
