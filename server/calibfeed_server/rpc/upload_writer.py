@@ -23,7 +23,11 @@ class UploadWriter:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._catch_up()
+        try:
+            await self._catch_up()
+        except asyncio.CancelledError:  # The caller has left, and its file is about to be closed.
+            await self._catch_up()
+            raise
 
     async def write(self, data: memoryview) -> None:
         """Takes the next piece. Raises if an earlier one could not be written."""

@@ -30,7 +30,7 @@ def test_all_pieces_are_written_in_order_however_the_upload_ends(uploads, cancel
                 await writer.write(memoryview(piece))
                 assert writer.size - incoming.size <= 8 * MIB
             if cancelled:
-                raise asyncio.CancelledError
+                asyncio.current_task().cancel()  # It arrives while the block's end waits.
 
     async def scenario(incoming):
         sending = asyncio.create_task(send(incoming))

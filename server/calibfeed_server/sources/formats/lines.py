@@ -68,7 +68,7 @@ class LineReader(SpanReader):
 
     def spans(self, chunks: Iterator[bytes]) -> Iterator[Spans]:
         for offset, block, spans in whole_lines(chunks, self.check_size):
-            # Only a line that starts with white space, if only its own feed, can be blank.
+            # A blank line starts with white space, and an empty one with its line feed.
             (doubtful,) = (np.frombuffer(block, np.uint8).take(spans[:, 0]) <= 32).nonzero()
             if len(doubtful):
                 lines = (block[start : start + size] for start, size, _ in spans[doubtful].tolist())
