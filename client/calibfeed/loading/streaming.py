@@ -17,6 +17,7 @@ from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.wire.blocks import Block
 from calibfeed.loading.options import LoaderOptions
 from calibfeed.loading.transfer import Transfer
+from calibfeed.transport.cancellation import never_free_at_exit
 
 # Blocks, not batches, so that the default bounds memory whatever the length of the rows.
 _BLOCKS_AHEAD = 4
@@ -82,6 +83,7 @@ class _Calls:
         transfer, connection = self._transfer, self._transfer.feed.connection
         with connection.stub() as stub:
             self._call = stub.Fetch(transfer.request(), metadata=connection.metadata)
+            never_free_at_exit(self._call)
             if self._stopped.is_set():  # `stop` came too early to see this call.
                 self._call.cancel()
             for message in self._call:

@@ -1,10 +1,12 @@
-"""Lets a task that is cancelled end the blocking work that a thread does for it."""
+"""Ends blocking calls when the task that they serve is cancelled, and never holds up an exit."""
 
 import concurrent.futures
 import contextlib
 import contextvars
+import ctypes
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -60,6 +62,7 @@ def cancelling(call: "grpc.RpcContext | grpc.Future[object]") -> Iterator[None]:
     """Ends `call` with the block, or before that if the work is cancelled."""
     scope = _scope.get() or _Scope()
     scope.calls.append(call)
+    never_free_at_exit(call)
     try:
         pause(0)
         yield
@@ -69,3 +72,17 @@ def cancelling(call: "grpc.RpcContext | grpc.Future[object]") -> Iterator[None]:
     finally:
         scope.calls.remove(call)
         call.cancel()
+
+
+def never_free_at_exit(call: object) -> None:
+    """Leaks a call if it is still there when Python exits.
+
+    Freeing a call takes its lock. At exit Python ends gRPC's threads wherever they are, and one
+    that held this lock would make the program hang. Any ordinary reference is dropped by then.
+    """
+    weakref.finalize(call, _leak_if_alive, weakref.ref(call))
+
+
+def _leak_if_alive(reference: "weakref.ref[object]") -> None:
+    if (call := reference()) is not None:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(call))
