@@ -343,6 +343,8 @@ def test_puts_that_skip_the_worker_give_the_table_of_those_that_do_not(client, s
             assert ours[name] == theirs[name], name
     with pytest.raises(InvalidRequest, match="token id 49152 is outside"):
         bare.put(np.full((1, 6), 49_152))
+    with pytest.raises(InvalidRequest, match="token id -1 is outside"):
+        bare.put(np.full((1, 6), -1))
     second = sorted((server.cache_dir / "live" / "parts" / bare.id).iterdir())[1]
     assert second.read_bytes().startswith(b"ARROW") == ("max_token_share" in options)
     rows = range(250, client.dataset(bare.name).num_rows)

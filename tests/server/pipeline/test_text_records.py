@@ -1,5 +1,6 @@
 """Records of nothing but text give the same table by their short cut as through the stages."""
 
+import json
 import random
 
 import pytest
@@ -9,8 +10,10 @@ from calibfeed.recipe import FITS
 from calibfeed_server.pipeline import mapping, plan
 from calibfeed_server.pipeline.stages.rendering import Render
 from calibfeed_server.pipeline.tokenizer.encoder import TextEncoder
+from harness.built_here import built
 from harness.models import GPT2, SMOL
-from harness.tables import BOS, build, word_ids, word_tokenizer, words
+from harness.sources import Bench
+from harness.tables import BOS, build, loaded, word_ids, word_tokenizer, words
 
 TOKENIZERS = {
     "framed": lambda: word_tokenizer(bos=True, eos=True),
@@ -51,6 +54,19 @@ def test_texts_skip_the_stages_and_give_their_table(monkeypatch, kind, fit):
     expected = through_the_stages(rows, tokenizer, **options)
     monkeypatch.delattr(Render, "_document")
     assert build(rows, tokenizer, **options) == expected
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_lines_of_a_file_skip_the_stages_and_give_their_table(monkeypatch, tmp_path, shuffle):
+    rng, texts = random.Random(0), [*USUAL, 'a "quote"\\', "😀\u2028", *map(words, range(1, 30))]
+    lines = [json.dumps({"text": text}, ensure_ascii=rng.random() < 0.5) for text in texts * 2]
+    file = {"a.jsonl": "".join(line + rng.choice(["\n", "\r\n"]) for line in lines).encode()}
+    options = {"tokenizer": loaded(SMOL), "fit": "pack", "seq_len": 9, "shuffle": shuffle}
+    with monkeypatch.context() as patch:
+        patch.setattr(mapping, "text_samples", lambda *_: None)
+        expected = built(Bench(tmp_path), file, None, **options)
+    monkeypatch.delattr(Render, "_document")
+    assert built(Bench(tmp_path), file, None, **options) == expected
 
 
 @pytest.mark.parametrize("masked", [None, "assistant"])
