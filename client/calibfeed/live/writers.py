@@ -1,7 +1,7 @@
 """The handles that add rows to a live table, and seal it."""
 
 import json
-import os
+import secrets
 from typing import Any, Generic, TypeVar
 
 from calibfeed.contract.errors import CalibfeedError
@@ -33,7 +33,7 @@ class _BaseWriter(Generic[D]):
 
     def _put(self, records: Any, key: str | None) -> Report:
         # Without the caller's key, one of our own makes the retries of this call safe.
-        key = os.urandom(16).hex() if key is None else label("key", key)
+        key = secrets.token_hex(16) if key is None else label("key", key)
         messages, metadata = put_messages(self.id, key, records), self._connection.metadata
 
         def attempt(stub: Any, _: object) -> Any:

@@ -51,8 +51,8 @@ def gather(
     sizes: Sizes,
 ) -> Iterator[Block]:
     """Cuts a share into blocks of whole batches, or of rows if a batch passes one message."""
-    ids = id_type(vocab_size)
-    token_bytes = ids.itemsize + (table.loss_mask is not None)
+    id_dtype = id_type(vocab_size)
+    token_bytes = id_dtype.itemsize + (table.loss_mask is not None)
     start, room = 0, sizes.first
     while start < len(share.rows):
         rows = share.rows[start : start + _MOST_ROWS]
@@ -63,7 +63,8 @@ def gather(
             batch_end = min(start - start % batch_size + batch_size, len(share.rows))
             stop = min(start + max(1, int(ends.searchsorted(sizes.most, "right"))), batch_end)
         continues = stop % batch_size != 0 and stop < len(share.rows)
-        yield Block(stop - start, _tensors(table, share.part(start, stop), extras, ids), continues)
+        tensors = _tensors(table, share.part(start, stop), extras, id_dtype)
+        yield Block(stop - start, tensors, continues)
         start, room = stop, sizes.most
 
 
@@ -79,10 +80,10 @@ def _whole_batches(start: int, ends: Indexes, room: int, batch_size: int, total:
 
 
 def _tensors(
-    table: Rows, share: Share, extras: Collection[str], ids: np.dtype[Any]
+    table: Rows, share: Share, extras: Collection[str], id_dtype: np.dtype[Any]
 ) -> dict[str, Tensor]:
     rows = share.rows
-    tensors = {"input_ids": _take(table.input_ids, rows, ids)}
+    tensors = {"input_ids": _take(table.input_ids, rows, id_dtype)}
     if table.loss_mask is not None:
         tensors["loss_mask"] = _take(table.loss_mask, rows, table.loss_mask.values.dtype)
     if table.packed is not None:

@@ -13,7 +13,7 @@ from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.row_blocks import Lists, RowBlock
 from calibfeed_server.store.table import Ragged
 
-_BOUND_BYTES = 8
+_BOUND_BYTES = 8  # What `Part.views` keeps for each row: where its values start.
 
 
 class Part:

@@ -102,6 +102,7 @@ class _DraftFile:
 
 
 def _write_durably(path: str, data: bytes) -> None:
+    """Writes and syncs a new file, in fewer system calls than a file object makes."""
     with locks.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_SYNC) as file:
         rest = memoryview(data)
         while rest:
