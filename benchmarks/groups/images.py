@@ -41,7 +41,10 @@ def measure(run: Run) -> Iterator[Row]:
                 for name, options in ((_PEER, job), ("cold", ours), ("cached", ours))
             }
             (own,), (built,) = (_ranks(each, folder) for each in (single_job, single_job | served))
+            halves = _ranks(single_job | {"dp_size": 2}, folder)
         reference.expect(built.rows == own.rows and len(own.rows) == run.size(32), "one rank")
+        reference.expect(halves[0].rows + halves[1].rows == own.rows, "two processes")
+        seconds["halves"].append(max(half.last for half in halves))
         seconds["own"].append(own.last)
         seconds["built"].append(built.last)
         for name, ranks in passes.items():
@@ -51,13 +54,11 @@ def measure(run: Run) -> Iterator[Row]:
     for name, bound in (("cold", None), ("cached", 5)):
         ours_figure, theirs = Figure("calibfeed", "s", seconds[name]), seconds[_PEER]
         yield Row(f"Image chats, {name}", ours_figure, Figure(_PEER, "s", theirs), "faster", bound)
-    yield Row(
-        f"{run.size(32)} image chats, cold, with the processor loaded",
-        Figure("calibfeed", "s", seconds["built"]),
-        Figure("one process calling the processor", "s", seconds["own"]),
-        "faster",
-        1.5,
-    )
+    work = f"{run.size(32)} image chats, cold, with the processor loaded"
+    one = Figure("one process calling the processor", "s", seconds["own"])
+    yield Row(work, Figure("calibfeed", "s", seconds["built"]), one, "faster", 1.5)
+    two = Figure("two processes", "s", seconds["halves"])
+    yield Row("The same by the processor alone, on two cores", two, one, "faster")
 
 
 def _ranks(job: dict[str, Any], folder: Path) -> list[Timed]:

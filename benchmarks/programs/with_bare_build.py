@@ -1,8 +1,8 @@
 """The steps that calibfeed's promises demand of a cold build, and nothing else.
 
 Both sides hash the file while bare gRPC carries it. The server parses, renders and encodes a
-sample, checks fastokens, hashes each record, and syncs the ids. It has no worker, cache, report or
-filter of repetitive rows.
+sample, checks fastokens, applies the recipe's filter, sees that the template has printed each turn,
+hashes each record, and stores the ids whole and durably. It has no worker, cache, limits or report.
 """
 
 import hashlib
@@ -36,10 +36,12 @@ def _serve(options: dict[str, Any], ports: Any) -> None:
     from calibfeed_server.pipeline.items import Chat
     from calibfeed_server.pipeline.records.hashing import record_hashes
     from calibfeed_server.pipeline.tokenizer.loading import load_tokenizer
+    from calibfeed_server.pipeline.tokenizer.omissions import omitted_parts
     from calibfeed_server.pipeline.tokenizer.plain_chats import PlainRenderer
     from calibfeed_server.runtime import allocator, hidden_torch
     from calibfeed_server.runtime.settings import MIB, Settings
     from calibfeed_server.sources.formats.lines import whole_lines
+    from calibfeed_server.store.scratch import sync
 
     folder, count = Path(options["folder"]), options["num_samples"]
     hidden_torch.hide()
@@ -55,9 +57,18 @@ def _serve(options: dict[str, Any], ports: Any) -> None:
         pairs = zip(texts, engine.encode(texts), strict=True)
         return [(loaded.encode([text])[0] if ids is None else ids)[:SEQ_LEN] for text, ids in pairs]
 
+    def rendered(chat: Chat) -> str:
+        return str(template.render(chat.messages, False))
+
+    def is_varied(ids: Any) -> bool:
+        most = np.unique(ids, return_counts=True)[1].max()
+        return bool(most <= options["max_token_share"] * len(ids))
+
     def chats(records: Iterator[Any]) -> tuple[list[Any], list[Any]]:
-        turns = [as_messages(each["conversations"]) for each in itertools.islice(records, count)]
-        return encoded([str(template.render(each, False)) for each in turns]), [*map(Chat, turns)]
+        read = [Chat(as_messages(one["conversations"])) for one in itertools.islice(records, count)]
+        texts = list(map(rendered, read))
+        assert not any(map(omitted_parts, read, texts, itertools.repeat(rendered)))
+        return encoded(texts), read
 
     def documents(records: Iterator[Any]) -> tuple[list[Any], list[Any]]:
         """Only full rows are kept, so records are read about a group of checks at a time."""
@@ -66,7 +77,7 @@ def _serve(options: dict[str, Any], ports: Any) -> None:
         while wanted := min(_READ_FOR_A_ROW * (count - len(rows)), _DOCUMENTS_AT_ONCE):
             texts = [next(records)["text"] for _ in range(wanted)]
             for text, ids in zip(texts, encoded(texts), strict=True):
-                if len(ids) == SEQ_LEN and len(rows) < count:
+                if len(ids) == SEQ_LEN and len(rows) < count and is_varied(ids):
                     rows.append(ids)
                     contents.append(text)
         return rows, contents
@@ -87,9 +98,11 @@ def _serve(options: dict[str, Any], ports: Any) -> None:
             rows, contents = chats(found) if options["source"].endswith(CHATS) else documents(found)
         hashes = [record_hashes("", at, each, None)() for at, each in enumerate(contents)]
         table = np.concatenate([list(map(len, rows)), *rows], dtype=np.int32)
-        with (folder / "table").open("wb", buffering=0) as file:
+        with (draft := folder / "draft").open("wb", buffering=0) as file:
             file.write(b"".join([table.data, *hashes, hashlib.sha256(table.data).digest()]))
             os.fsync(file.fileno())
+        draft.rename(folder / "table")
+        sync(folder)
         return upload.digest() + table.astype(np.uint16).tobytes()
 
     methods = {"Build": grpc.stream_unary_rpc_method_handler(build)}
