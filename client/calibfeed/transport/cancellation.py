@@ -78,7 +78,8 @@ def never_free_at_exit(call: object) -> None:
     """Leaks a call if it is still there when Python exits.
 
     Freeing a call takes its lock. At exit Python ends gRPC's threads wherever they are, and one
-    that held this lock would make the program hang. Any ordinary reference is dropped by then.
+    that held this lock would make the program hang. A list of calls would not do, since Python
+    frees that too, so the call gets a reference that nobody owns.
     """
     weakref.finalize(call, _leak_if_alive, weakref.ref(call))
 
