@@ -35,6 +35,7 @@ def shuffled(records: int) -> list[int]:
 def _serve(options: dict[str, Any], ports: Any) -> None:
     from calibfeed_server.pipeline.items import Chat
     from calibfeed_server.pipeline.records.hashing import record_hashes
+    from calibfeed_server.pipeline.stages.filtering import largest_share
     from calibfeed_server.pipeline.tokenizer.loading import load_tokenizer
     from calibfeed_server.pipeline.tokenizer.omissions import omitted_parts
     from calibfeed_server.pipeline.tokenizer.plain_chats import PlainRenderer
@@ -61,8 +62,7 @@ def _serve(options: dict[str, Any], ports: Any) -> None:
         return str(template.render(chat.messages, False))
 
     def is_varied(ids: Any) -> bool:
-        most = np.unique(ids, return_counts=True)[1].max()
-        return bool(most <= options["max_token_share"] * len(ids))
+        return bool(largest_share(ids) <= options["max_token_share"])
 
     def chats(records: Iterator[Any]) -> tuple[list[Any], list[Any]]:
         read = [Chat(as_messages(one["conversations"])) for one in itertools.islice(records, count)]

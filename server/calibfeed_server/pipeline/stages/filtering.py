@@ -28,12 +28,13 @@ class FilterRows(ArrayStage):
         if recipe.min_len:
             samples = samples.drop(samples.sizes < recipe.min_len, Dropped("too_short"))
         if recipe.max_token_share:
-            shares = np.array(list(map(_largest_share, samples.each())))
+            shares = np.array(list(map(largest_share, samples.each())))
             samples = samples.drop(shares > recipe.max_token_share, Dropped("repetitive"))
         return samples
 
 
-def _largest_share(ids: Ids) -> float:
+def largest_share(ids: Ids) -> float:
+    """The share of a row's tokens that its most frequent id has."""
     return float(np.unique(ids, return_counts=True)[1].max() / len(ids)) if len(ids) else 0
 
 
