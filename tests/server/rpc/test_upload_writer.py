@@ -19,7 +19,7 @@ def uploads(tmp_path):
     return Uploads(tmp_path, Scratch(tmp_path / "tmp"), Settings())
 
 
-@pytest.mark.parametrize("cancelled", [False, True])
+@pytest.mark.parametrize("cancelled", [None, "in the block", "at its end"])
 def test_all_pieces_are_written_in_order_however_the_upload_ends(uploads, cancelled):
     rng = random.Random(0)
     pieces = [rng.randbytes(rng.choice([0, 1, 5000, MIB])) for _ in range(60)]
@@ -29,7 +29,9 @@ def test_all_pieces_are_written_in_order_however_the_upload_ends(uploads, cancel
             for piece in pieces:
                 await writer.write(memoryview(piece))
                 assert writer.size - incoming.size <= 8 * MIB
-            if cancelled:
+            if cancelled == "in the block":
+                raise asyncio.CancelledError
+            if cancelled == "at its end":
                 asyncio.current_task().cancel()  # It arrives while the block's end waits.
 
     async def scenario(incoming):
