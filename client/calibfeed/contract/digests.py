@@ -6,6 +6,9 @@ from pathlib import Path
 
 # Until a file is hashed, it is known by its size and by so many of its first bytes.
 HEAD_BYTES = 64 * 1024
+# A large buffer starts 16 bytes into a page. On AMD's Zen 3, the kernel takes five times as long to
+# copy a file to a place that is 1 to 31 bytes into one.
+_UNUSED_BYTES = 64
 
 
 def signature_of(stat: os.stat_result) -> str:
@@ -17,7 +20,8 @@ def file_digest(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
         # Clearing a large buffer for each of many small files would cost more than hashing them.
-        buffer = memoryview(bytearray(min(1 << 20, 4096 + os.fstat(file.fileno()).st_size)))
+        size = min(1 << 20, 4096 + os.fstat(file.fileno()).st_size)
+        buffer = memoryview(bytearray(_UNUSED_BYTES + size))[_UNUSED_BYTES:]
         while count := file.readinto(buffer):
             digest.update(buffer[:count])
     return digest.hexdigest()
