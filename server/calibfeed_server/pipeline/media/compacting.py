@@ -6,6 +6,7 @@ are compared by their bits, so NaN and -0.0 come back as they were.
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +19,11 @@ _CHANNELS = 3
 # Padding can add a 257th value to a channel. Indexes of two bytes hold that too.
 _WIDE_PALETTE = 4096
 
+# A palette lists the new values of each chunk in order, so this decides the table's bytes.
 _CHUNK_CELLS = 1 << 16
+_SAMPLE_CELLS = 1 << 14
 _SLOT_BITS = 18
+_NO_INDEX = 1 << (_SLOT_BITS - 1)
 _SCATTER = 0x9E3779B97F4A7C15
 
 
@@ -56,12 +60,12 @@ def _as_runs(array: Array, bits: Array) -> Packed:
 
 
 def _as_palette(array: Array, bits: Array) -> Packed | None:
-    slot = _leading_bits if array.dtype == np.float32 else _scattered
+    key = _as_they_are if array.dtype == np.float32 else _scattered
     for channels, stride, size in _arrangements(array.shape):
         cells = bits.reshape(-1, channels, stride)
         palettes = np.zeros((channels, size), bits.dtype)
         indexes = np.empty(cells.shape, np.uint8 if size <= 256 else np.uint16)
-        if all(_fill(palettes[c], indexes[:, c], cells[:, c], slot) for c in range(channels)):
+        if all(_fill(palettes[c], indexes[:, c], cells[:, c], key) for c in range(channels)):
             return Packed(array.shape, "palette", (palettes.view(array.dtype), indexes))
     return None
 
@@ -77,46 +81,74 @@ def _arrangements(shape: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
     yield 1, shape[-1], _WIDE_PALETTE
 
 
-def _fill(palette: Array, indexes: Array, cells: Array, slot: Callable[[Array], Array]) -> bool:
+def _fill(palette: Array, indexes: Array, cells: Array, key: Callable[[Array], Array]) -> bool:
     """Gives each cell's index in `palette`, which it fills. False if there are too many values.
 
-    Sorting millions of cells would take as long as the processor did. So a hash table guesses,
-    and only the cells that it gets wrong are sorted.
+    Sorting millions of cells would take as long as the processor did. So a hash table is asked
+    first, and only the cells that it does not have are sorted.
     """
     known = {int(cells[0, 0]): 0}
     palette[0] = cells[0, 0]
-    value_in = np.full(1 << _SLOT_BITS, palette[0])
-    index_in = np.zeros(1 << _SLOT_BITS, indexes.dtype)
+    table = _IndexTable(key(palette).dtype)
     step = max(1, _CHUNK_CELLS // cells.shape[1])
     for start in range(0, len(cells), step):
-        chunk = cells[start : start + step]
-        slots = slot(chunk)
-        # No slot is out of range, and this mode checks that the fastest.
-        guesses = index_in.take(slots, mode="wrap")
-        wrong = value_in.take(slots, mode="wrap") != chunk
-        if wrong.any():
-            values, places = np.unique(chunk[wrong], return_inverse=True)
-            if len(values) > len(palette):
-                return False
-            right = np.array([known.setdefault(value, len(known)) for value in values.tolist()])
-            if len(known) > len(palette):
-                return False
-            palette[right], guesses[wrong] = values, right[places]
-            taken = slot(values)
-            index_in[taken] = right
-            value_in[taken] = palette[index_in[taken]]
-        indexes[start : start + step] = guesses
+        chunk, own = cells[start : start + step], indexes[start : start + step]
+        if (missing := table.look_up(key(chunk), own)) is None:
+            continue
+        if (values := _distinct(chunk[missing], len(palette))) is None:
+            return False
+        right = np.array([known.setdefault(value, len(known)) for value in values.tolist()])
+        if len(known) > len(palette):
+            return False
+        palette[right] = values
+        table.add(key(values), right)
+        if (crowded := table.look_up(key(chunk), own)) is not None:  # They lost their slots.
+            order = np.argsort(palette[: len(known)])
+            own[crowded] = order[palette[order].searchsorted(chunk[crowded])]
     return True
 
 
-def _leading_bits(bits: Array) -> Array:
-    """Slots for float32. Its sign, exponent and first nine bits tell 256 even steps apart."""
-    return (bits >> np.uint32(32 - _SLOT_BITS)).astype(np.intp)
+def _distinct(cells: Array, most: int) -> Array | None:
+    """The values in order, or None if there are more than `most`. A sample often shows that."""
+    for some in (cells[:: len(cells) // _SAMPLE_CELLS + 1], cells):
+        ordered = np.sort(some)
+        values: Array = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+        if len(values) > most:
+            return None
+    return values
+
+
+class _IndexTable:
+    """A hash table from keys to indexes, in which one look-up both finds a key and proves it.
+
+    A key's leading bits are its slot, so an entry has room for the index in their place.
+    """
+
+    def __init__(self, kind: np.dtype[Any]) -> None:
+        self._rest = 8 * kind.itemsize - _SLOT_BITS
+        self._entries = (np.arange(1 << _SLOT_BITS, dtype=kind) ^ _NO_INDEX) << self._rest
+        self._signs_of_a_miss = kind.type(((_NO_INDEX + 1) << self._rest) - 1)
+
+    def add(self, keys: Array, indexes: Array) -> None:
+        self._entries[keys >> self._rest] = keys ^ indexes.astype(keys.dtype) << self._rest
+
+    def look_up(self, keys: Array, indexes: Array) -> Array | None:
+        """Fills `indexes`. If any keys are not in the table, returns a flag for each key."""
+        # No slot is out of range, and this mode checks that the fastest.
+        found = self._entries.take((keys >> self._rest).astype(np.intp), mode="wrap")
+        found ^= keys
+        indexes[...] = found >> self._rest
+        if not np.bitwise_or.reduce(found, None) & self._signs_of_a_miss:
+            return None
+        missing: Array = found & self._signs_of_a_miss != 0
+        return missing
+
+
+def _as_they_are(bits: Array) -> Array:
+    """Keys for float32. Its sign, exponent and first nine bits tell 256 even steps apart."""
+    return bits
 
 
 def _scattered(bits: Array) -> Array:
-    """Slots for any other type, by a multiplicative hash."""
-    scattered = bits.astype(np.uint64)
-    scattered *= np.uint64(_SCATTER)
-    scattered >>= np.uint64(64 - _SLOT_BITS)
-    return scattered.view(np.int64)
+    """Keys for any other type. The factor is odd, so no two values get the same key."""
+    return bits.astype(np.uint64) * np.uint64(_SCATTER)

@@ -50,3 +50,19 @@ def test_normalised_pixels_take_a_byte_each(channels_last):
     packed = compact(pixels)
     assert np.array_equal(decode_row(encode_row({"a": packed}))["a"].expand(), pixels)
     assert packed.nbytes == pixels.size + 3 * 256 * 4
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_palette_lists_the_new_values_of_each_chunk_in_order(dtype):
+    """A stored table has its palettes in this order, and the same rows must give the same bytes."""
+    first, second = np.resize([9.0, 7.0, 3.0], 1 << 16), np.resize([8.0, 7.0, 1.0], 1 << 16)
+    palettes, _ = compact(np.stack([first, second]).astype(dtype)).parts
+    assert palettes[0, :6].tolist() == [9, 3, 7, 1, 8, 0]
+
+
+def test_a_rare_value_too_many_is_not_lost_for_being_outside_the_sample():
+    tensor = np.resize(np.arange(256, dtype=np.float32), (1, 1 << 18))
+    tensor[0, 1] = 0.5
+    packed = compact(tensor)
+    assert packed.parts[1].dtype == np.uint16
+    assert packed.expand().tobytes() == tensor.tobytes()
