@@ -15,7 +15,7 @@ from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.options import suggestion
 from calibfeed.contract.wire.combining import NO_TOKENS, Rule
 from calibfeed.contract.wire.packed import Array
-from calibfeed_server.pipeline.tokenizer.planar_pixels import by_channel
+from calibfeed_server.pipeline.tokenizer.quick_pixels import quick_steps
 from calibfeed_server.pipeline.tokenizer.wordless import Wordless
 from calibfeed_server.runtime import hidden_torch
 from calibfeed_server.runtime.libraries import library_version
@@ -86,7 +86,7 @@ class Processor:
         if bos and prompts[0].text.startswith(bos):
             arguments["add_special_tokens"] = False
         prefix = {name: arguments.pop(name) for name in self._prefix_options if name in options}
-        with by_channel(self.parts.get("image")), self._with_prefix(prefix):
+        with quick_steps(self.parts.get("image")), self._with_prefix(prefix):
             outputs = self.reference(**arguments, return_tensors=self._tensor_type)
         return {name: _array(name, value) for name, value in outputs.items() if value is not None}
 
