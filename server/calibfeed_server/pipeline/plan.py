@@ -32,9 +32,9 @@ from calibfeed_server.store.record_hashes import Hashes, RecordSet
 CHUNK_RECORDS = 1024
 CHUNK_BYTES = 512 * 1024
 _LEAST_RECORDS = 8
-# The first chunks show a build's cost, so they are small. Later ones save the fold its steps.
-_FIRST_CHUNKS = 2
-_LATER_SCALE = 2
+# The first chunks show a build's cost, so they are small. Every second one is larger, up to this
+# scale, which saves the fold its steps.
+_LATER_SCALE = 4
 # A chunk of rows that the map downloads may be so many times as large.
 _MOST_REMOTE_SCALE = 64
 
@@ -125,7 +125,7 @@ def chunks(
         scale = min(max(remote_bytes // (4 * CHUNK_BYTES), 1), _MOST_REMOTE_SCALE)
         most = sys.maxsize if rows is None else rows - read if read < rows else read // 2
         most = min(max(most, _LEAST_RECORDS), CHUNK_RECORDS * scale)
-        most_bytes = CHUNK_BYTES * max(scale, 1 if number < _FIRST_CHUNKS else _LATER_SCALE)
+        most_bytes = CHUNK_BYTES * max(scale, min(1 + number // 2, _LATER_SCALE))
         picks: list[Pick] = []
         size, error, has_media = 0, None, False
         try:
