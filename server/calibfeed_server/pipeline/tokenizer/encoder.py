@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from calibfeed_server.pipeline.items import Ids
-from calibfeed_server.pipeline.tokenizer.fast_engine import Mismatch
+from calibfeed_server.pipeline.tokenizer.fast_engine import Mismatch, groups_of
 from calibfeed_server.pipeline.tokenizer.loaded import Tokenizer
 
 
@@ -25,12 +25,18 @@ class TextEncoder:
         return [None] * len(texts)
 
     def encode_by_reference(self, texts: list[str]) -> list[Ids | None]:
-        """Each text's ids from transformers, or None if it fails on that text."""
+        """Each text's ids from transformers, or None if it fails on that text.
+
+        It gets a group at a time, since it takes many times their size in memory.
+        """
+        return [ids for group in groups_of(texts) for ids in self._encode_group(group)]
+
+    def _encode_group(self, texts: Sequence[str]) -> list[Ids | None]:
         try:
-            return list(self._tokenizer.encode(texts)) if texts else []
+            return list(self._tokenizer.encode(texts))
         except MemoryError:
             raise
         except Exception:  # `tokenizers` raises no narrower kind.
             if len(texts) == 1:
                 return [None]
-            return [result for text in texts for result in self.encode_by_reference([text])]
+            return [result for text in texts for result in self._encode_group([text])]

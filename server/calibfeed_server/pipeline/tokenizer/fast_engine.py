@@ -24,7 +24,7 @@ PROBES = (
     " ",
 )
 
-# Texts are checked in groups of about so many characters, however large their chunk is.
+# Texts are encoded and checked in groups of about so many characters, however large a chunk is.
 GROUP_CHARACTERS = 512 * 1024
 # Of each group, both engines encode two texts up to this long, and this much of the longest.
 _CHECKED_CHARACTERS = 4096
@@ -46,7 +46,7 @@ class FastEngine:
 
         Raises Mismatch if the two disagree on the texts that are checked.
         """
-        return [ids for group in _groups(texts) for ids in self._encode_group(group)]
+        return [ids for group in groups_of(texts) for ids in self._encode_group(group)]
 
     def _encode_group(self, texts: Sequence[str]) -> Sequence[Ids | None]:
         # Encoding comes first, since it leaves each text's UTF-8 with it for the search to use.
@@ -84,7 +84,7 @@ class FastEngine:
         return None
 
 
-def _groups(texts: Sequence[str]) -> Iterator[Sequence[str]]:
+def groups_of(texts: Sequence[str]) -> Iterator[Sequence[str]]:
     """The texts in order. A group ends with the text that takes it to `GROUP_CHARACTERS`."""
     start = size = 0
     for stop, text in enumerate(texts, 1):

@@ -7,6 +7,7 @@ import pytest
 
 from calibfeed_server.pipeline import plan
 from calibfeed_server.pipeline.tokenizer import agreement
+from calibfeed_server.pipeline.tokenizer.encoder import TextEncoder
 from calibfeed_server.pipeline.tokenizer.fast_engine import (
     GROUP_CHARACTERS,
     FastEngine,
@@ -81,6 +82,14 @@ def test_each_group_of_a_large_chunk_is_checked():
     fast = FastEngine(Faulty("FAULT"), wrap(byte_reference()).encode)
     with pytest.raises(Mismatch):
         fast.encode([*sound, "a FAULT", *sound])
+
+
+def test_transformers_gets_a_large_chunk_a_group_at_a_time(monkeypatch):
+    tokenizer, sizes = wrap(byte_reference()), []
+    encode, texts = tokenizer.encode, ["a" * (GROUP_CHARACTERS // 2)] * 2 + ["b", "c"]
+    monkeypatch.setattr(tokenizer, "encode", lambda some: sizes.append(len(some)) or encode(some))
+    rows = TextEncoder(tokenizer).encode_by_reference(texts)
+    assert (sizes, list(map(len, rows))) == ([2, 2], list(map(len, texts)))
 
 
 def checked_by_words(engine):
