@@ -7,7 +7,7 @@ from pathlib import Path
 # Until a file is hashed, it is known by its size and by so many of its first bytes.
 HEAD_BYTES = 64 * 1024
 # A large buffer starts 16 bytes into a page. On AMD's Zen 3, the kernel takes five times as long to
-# copy a file to a place that is 1 to 31 bytes into one.
+# copy a file to a place that is 1 to 31 bytes into one. So the buffer's first bytes are skipped.
 _UNUSED_BYTES = 64
 
 

@@ -32,8 +32,8 @@ from calibfeed_server.store.record_hashes import Hashes, RecordSet
 CHUNK_RECORDS = 1024
 CHUNK_BYTES = 512 * 1024
 _LEAST_RECORDS = 8
-# The first chunks show a build's cost, so they are small. Every second one is larger, up to this
-# scale, which saves the fold its steps.
+# The first chunks show a build's cost, so they are small. To save the fold its steps, they grow by
+# `CHUNK_BYTES` after every two chunks, up to this many times it.
 _LATER_SCALE = 4
 # A chunk of rows that the map downloads may be so many times as large.
 _MOST_REMOTE_SCALE = 64

@@ -19,11 +19,12 @@ _CHANNELS = 3
 # Padding can add a 257th value to a channel. Indexes of two bytes hold that too.
 _WIDE_PALETTE = 4096
 
-# A palette lists the new values of each chunk in order, so this decides the table's bytes.
-_CHUNK_CELLS = 1 << 16
+# A palette lists the new values of each block of cells in order. Another size gives other tables.
+_BLOCK_CELLS = 1 << 16
+
 _SAMPLE_CELLS = 1 << 14
 _SLOT_BITS = 18
-_NO_INDEX = 1 << (_SLOT_BITS - 1)
+_NO_INDEX = 1 << (_SLOT_BITS - 1)  # What an empty slot holds. No palette is so long.
 _SCATTER = 0x9E3779B97F4A7C15
 
 
@@ -41,9 +42,9 @@ def compact(array: Array) -> Packed:
 def _changes_less_than(bits: Array, limit: float) -> bool:
     """Whether fewer cells than this start a run. An image passes it within its first lines."""
     count = 1
-    for start in range(0, len(bits), _CHUNK_CELLS):
-        chunk = bits[start : start + _CHUNK_CELLS + 1]
-        if (count := count + int(np.count_nonzero(chunk[1:] != chunk[:-1]))) >= limit:
+    for start in range(0, len(bits), _BLOCK_CELLS):
+        block = bits[start : start + _BLOCK_CELLS + 1]
+        if (count := count + int(np.count_nonzero(block[1:] != block[:-1]))) >= limit:
             return False
     return True
 
@@ -90,28 +91,28 @@ def _fill(palette: Array, indexes: Array, cells: Array, key: Callable[[Array], A
     known = {int(cells[0, 0]): 0}
     palette[0] = cells[0, 0]
     table = _IndexTable(key(palette).dtype)
-    step = max(1, _CHUNK_CELLS // cells.shape[1])
+    step = max(1, _BLOCK_CELLS // cells.shape[1])
     for start in range(0, len(cells), step):
-        chunk, own = cells[start : start + step], indexes[start : start + step]
-        if (missing := table.look_up(key(chunk), own)) is None:
+        block, own = cells[start : start + step], indexes[start : start + step]
+        if (missing := table.look_up(key(block), own)) is None:
             continue
-        if (values := _distinct(chunk[missing], len(palette))) is None:
+        if (values := _distinct(block[missing], len(palette))) is None:
             return False
         right = np.array([known.setdefault(value, len(known)) for value in values.tolist()])
         if len(known) > len(palette):
             return False
         palette[right] = values
         table.add(key(values), right)
-        if (crowded := table.look_up(key(chunk), own)) is not None:  # They lost their slots.
+        if (crowded := table.look_up(key(block), own)) is not None:  # They lost their slots.
             order = np.argsort(palette[: len(known)])
-            own[crowded] = order[palette[order].searchsorted(chunk[crowded])]
+            own[crowded] = order[palette[order].searchsorted(block[crowded])]
     return True
 
 
 def _distinct(cells: Array, most: int) -> Array | None:
     """The values in order, or None if there are more than `most`. A sample often shows that."""
-    for some in (cells[:: len(cells) // _SAMPLE_CELLS + 1], cells):
-        ordered = np.sort(some)
+    for step in sorted({len(cells) // _SAMPLE_CELLS + 1, 1}, reverse=True):
+        ordered = np.sort(cells[::step])
         values: Array = ordered[np.append(True, ordered[1:] != ordered[:-1])]
         if len(values) > most:
             return None
@@ -121,7 +122,9 @@ def _distinct(cells: Array, most: int) -> Array | None:
 class _IndexTable:
     """A hash table from keys to indexes, in which one look-up both finds a key and proves it.
 
-    A key's leading bits are its slot, so an entry has room for the index in their place.
+    A key's leading bits are its slot. Its entry is the key with the index XORed into those bits.
+    So an entry XOR its own key is the index followed by zeros. With another key of that slot, some
+    of those zeros are ones, and an empty slot gives `_NO_INDEX`.
     """
 
     def __init__(self, kind: np.dtype[Any]) -> None:

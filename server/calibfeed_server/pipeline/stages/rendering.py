@@ -48,7 +48,7 @@ from calibfeed_server.sources.records import Record
 
 AnyChat = TypeVar("AnyChat", bound=Chat)
 
-_PLACEHOLDER = re.compile(b"<unk>")  # A third faster than `bytes.count`.
+_PLACEHOLDER = re.compile(b"<unk>")  # It rules a text out a third sooner than `count` does.
 
 
 class _NoTemplate(InvalidRequest):
@@ -329,4 +329,6 @@ def checked_text(text: str, origin: Origin) -> str:
 def placeholders_in(data: bytes) -> int:
     """How often a text says "<unk>". A search for one byte is many times faster than for five."""
     first = data.find(b"<")
-    return len(_PLACEHOLDER.findall(data, first, data.rfind(b">") + 1)) if first >= 0 else 0
+    if first < 0 or not _PLACEHOLDER.search(data, first, data.rfind(b">") + 1):
+        return 0
+    return data.count(b"<unk>", first)

@@ -10,7 +10,7 @@ import numpy as np
 
 @contextlib.contextmanager
 def quick_steps(image_processor: Any) -> Iterator[None]:
-    """Applies to the calls within, unless the processor has steps or code of its own."""
+    """Takes both short cuts below inside the block, unless the processor has code of its own."""
     kind = type(image_processor)
     if not kind.__module__.startswith("transformers.") or any(
         getattr(getattr(kind, step, None), "__qualname__", None) != f"PilBackend.{step}"

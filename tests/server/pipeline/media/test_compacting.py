@@ -53,11 +53,13 @@ def test_normalised_pixels_take_a_byte_each(channels_last):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_a_palette_lists_the_new_values_of_each_chunk_in_order(dtype):
+@pytest.mark.parametrize("unit", [1, 2**-20], ids=["apart", "in one slot"])
+def test_a_palette_lists_the_new_values_of_each_block_in_order(dtype, unit):
     """A stored table has its palettes in this order, and the same rows must give the same bytes."""
-    first, second = np.resize([9.0, 7.0, 3.0], 1 << 16), np.resize([8.0, 7.0, 1.0], 1 << 16)
-    palettes, _ = compact(np.stack([first, second]).astype(dtype)).parts
-    assert palettes[0, :6].tolist() == [9, 3, 7, 1, 8, 0]
+    steps = np.resize([9, 7], (128, 1024))
+    steps[63, -1], steps[64, 0], steps[127, -1] = 3, 8, 1  # The second block starts at line 64.
+    palettes, _ = compact((1 + steps * unit).astype(dtype)).parts
+    assert palettes[0, :6].tolist() == [*(1 + step * unit for step in (9, 3, 7, 1, 8)), 0]
 
 
 def test_a_rare_value_too_many_is_not_lost_for_being_outside_the_sample():
