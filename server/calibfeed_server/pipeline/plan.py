@@ -34,7 +34,9 @@ CHUNK_BYTES = 512 * 1024
 _LEAST_RECORDS = 8
 # The first chunks show a build's cost, so they are small. To save the fold its steps, they grow by
 # `CHUNK_BYTES` after every two chunks, up to this many times it.
-_LATER_SCALE = 4
+_LATER_SCALE = 2
+# Larger ones would be read ahead too far beyond a sample, but nothing is beyond a whole source.
+_WHOLE_SOURCE_SCALE = 4
 # A chunk of rows that the map downloads may be so many times as large.
 _MOST_REMOTE_SCALE = 64
 
@@ -120,12 +122,13 @@ def chunks(
     """
     read = number = remote_bytes = 0
     told, total = Notes(), None
+    largest = _WHOLE_SOURCE_SCALE if rows is None else _LATER_SCALE
     while True:
         # Whoever maps remote rows reads their row groups from the start, so these chunks grow.
         scale = min(max(remote_bytes // (4 * CHUNK_BYTES), 1), _MOST_REMOTE_SCALE)
         most = sys.maxsize if rows is None else rows - read if read < rows else read // 2
         most = min(max(most, _LEAST_RECORDS), CHUNK_RECORDS * scale)
-        most_bytes = CHUNK_BYTES * max(scale, min(1 + number // 2, _LATER_SCALE))
+        most_bytes = CHUNK_BYTES * max(scale, min(1 + number // 2, largest))
         picks: list[Pick] = []
         size, error, has_media = 0, None, False
         try:

@@ -61,7 +61,8 @@ def audit(event, args):
 from calibfeed_server.store import manifest, table
 from calibfeed_server.store.local import uploads
 from calibfeed_server.pipeline import plan
-plan._LATER_SCALE = 1  # Small chunks give a small file enough points at which to die.
+# Small chunks give a small file enough points at which to die.
+plan._LATER_SCALE = plan._WHOLE_SOURCE_SCALE = 1
 before(uploads.Incoming, "store", "upload")
 before(uploads.Incoming, "commit", "upload")
 before(uploads.Uploads, "adopt", "upload")
