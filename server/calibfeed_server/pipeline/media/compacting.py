@@ -96,26 +96,27 @@ def _fill(palette: Array, indexes: Array, cells: Array, key: Callable[[Array], A
         block, own = cells[start : start + step], indexes[start : start + step]
         if (missing := table.look_up(key(block), own)) is None:
             continue
-        if (values := _distinct(block[missing], len(palette))) is None:
+        new = block[missing]
+        # A sample often shows that there are too many, as with a wrong guess at the channels.
+        if len(_distinct(new[:: len(new) // _SAMPLE_CELLS + 1])) > len(palette):
             return False
-        right = np.array([known.setdefault(value, len(known)) for value in values.tolist()])
+        if len(values := _distinct(new)) > len(palette):
+            return False
+        places = np.array([known.setdefault(value, len(known)) for value in values.tolist()])
         if len(known) > len(palette):
             return False
-        palette[right] = values
-        table.add(key(values), right)
+        palette[places] = values
+        table.add(key(values), places)
         if (crowded := table.look_up(key(block), own)) is not None:  # They lost their slots.
             order = np.argsort(palette[: len(known)])
             own[crowded] = order[palette[order].searchsorted(block[crowded])]
     return True
 
 
-def _distinct(cells: Array, most: int) -> Array | None:
-    """The values in order, or None if there are more than `most`. A sample often shows that."""
-    for step in sorted({len(cells) // _SAMPLE_CELLS + 1, 1}, reverse=True):
-        ordered = np.sort(cells[::step])
-        values: Array = ordered[np.append(True, ordered[1:] != ordered[:-1])]
-        if len(values) > most:
-            return None
+def _distinct(cells: Array) -> Array:
+    """The values in order. With `np.unique`, packing a whole channel took nearly twice as long."""
+    ordered = np.sort(cells)
+    values: Array = ordered[np.append(True, ordered[1:] != ordered[:-1])]
     return values
 
 

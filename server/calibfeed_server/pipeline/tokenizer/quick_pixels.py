@@ -46,7 +46,7 @@ def _by_channel(image_processor: Any) -> Iterator[None]:
 def _without_idle_resizing(backends: Any) -> Iterator[None]:
     """Has an image that is of the wanted size copied once.
 
-    Pillow would only copy it too, but the way there and back takes seven copies.
+    Pillow would only copy it too, but the way there and back takes several copies.
     """
     from PIL.Image import Resampling
 
