@@ -9,7 +9,12 @@ from calibfeed.contract.options import suggestion
 from calibfeed_server.sources.formats.base import FileFormat, Reader, Reading
 from calibfeed_server.sources.formats.decoding import Text
 from calibfeed_server.sources.formats.json_cursor import Cursor
-from calibfeed_server.sources.formats.json_values import DECODER, only_texts, parse_json
+from calibfeed_server.sources.formats.json_values import (
+    DECODER,
+    only_texts,
+    parse_json,
+    parse_strict,
+)
 from calibfeed_server.sources.formats.lines import LineReader
 from calibfeed_server.sources.formats.spans import Piece, SpanReader
 from calibfeed_server.sources.shard import Shard
@@ -76,6 +81,9 @@ class JsonLinesReader(LineReader):
         # Files that were joined with `cat` keep a byte-order mark in the middle.
         return parse_json(text.removeprefix("\ufeff"), where, self.reading.settings)
 
+    def parse_bytes(self, data: bytes) -> Any:
+        return parse_strict(data, self.reading.settings)
+
     def texts(self, pieces: list[bytes]) -> list[str] | None:
         return only_texts(pieces, self.reading.settings)
 
@@ -99,6 +107,9 @@ class JsonReader(SpanReader):
 
     def parse(self, text: str, where: str) -> Any:
         return parse_json(text, where, self.reading.settings)
+
+    def parse_bytes(self, data: bytes) -> Any:
+        return parse_strict(data, self.reading.settings)
 
     def _descend(self, cursor: Cursor, path: list[str], depth: int) -> Iterator[Piece]:
         """The records at `path`. Lists on the way are flattened, and the last one holds them."""

@@ -1,6 +1,7 @@
 """One JSON record, within the limit on nesting."""
 
 import contextlib
+import gc
 import json
 from typing import Any
 
@@ -33,6 +34,15 @@ def only_texts(records: list[bytes], settings: Settings) -> list[str] | None:
     return None
 
 
+def parse_strict(data: bytes, settings: Settings) -> Any:
+    """A record straight from its bytes. None if `parse_json` must read it, or explain it."""
+    try:
+        value = msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    return None if _is_deeper(value, settings.max_nesting) else value
+
+
 def parse_json(text: str, where: str, settings: Settings) -> Any:
     try:
         value = _decode(text)
@@ -43,10 +53,7 @@ def parse_json(text: str, where: str, settings: Settings) -> Any:
         raise BadRecord("a number has too many digits") from None
     except RecursionError:
         raise too_deep(where, settings) from None
-    if type(value) is dict and _NESTING.isdisjoint(map(type, value.values())):
-        return value  # Counting the brackets in a long text takes almost half as long as parsing.
-    brackets = text.count("[") + text.count("{")
-    if brackets > settings.max_nesting and _is_deeper(value, settings.max_nesting):
+    if _is_deeper(value, settings.max_nesting):
         raise too_deep(where, settings)
     return value
 
@@ -64,10 +71,9 @@ def too_deep(where: str, settings: Settings) -> LimitExceeded:
 
 
 def _is_deeper(value: Any, most: int) -> bool:
+    """Whether a list or object lies within `most` others."""
     level = [value]
-    for _ in range(most + 1):
-        nested = [item for item in level if isinstance(item, (dict, list))]
-        if not nested:
+    for _ in range(most):
+        if not (level := gc.get_referents(*level)):  # What the lists and objects among them hold.
             return False
-        level = [x for item in nested for x in (item.values() if isinstance(item, dict) else item)]
-    return True
+    return not _NESTING.isdisjoint(map(type, level))

@@ -53,6 +53,10 @@ class SpanReader(Reader):
         while block := list(itertools.islice(found, _SPANS_AT_ONCE)):
             yield np.array(block, dtype=np.int64)
 
+    def parse_bytes(self, data: bytes) -> Any:
+        """A subclass may know a fast way to a record's value. None leaves the record to `parse`."""
+        return None
+
     def texts(self, pieces: list[bytes]) -> list[str] | None:
         """A subclass may know a fast way to the texts of records that hold nothing else."""
         return None
@@ -126,7 +130,8 @@ class SpanReader(Reader):
         self.check_size(len(data), line)
         where = self.where(index, line)
         try:
-            value = self.parse(self.text.decode(data), where)
+            if (value := self.parse_bytes(data)) is None:
+                value = self.parse(self.text.decode(data), where)
         except BadRecord as error:
             return Record(self.number, index, where, None, str(error), len(data))
         return Record(self.number, index, where, value, None, len(data))

@@ -3,8 +3,9 @@ import random
 
 import pytest
 
+from calibfeed.errors import LimitExceeded
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.sources.formats.json_values import only_texts, parse_json
+from calibfeed_server.sources.formats.json_values import only_texts, parse_json, parse_strict
 
 PLAIN = b'{"text": "a"}'
 
@@ -59,3 +60,23 @@ def test_a_record_is_read_as_the_standard_library_reads_it():
         record = f'{{"value": [{text}]}}'
         expected = json.loads(record, strict=False)
         assert repr(parse_json(record, "line 1", Settings())) == repr(expected)
+        strict = parse_strict(record.encode(errors="surrogatepass"), Settings())
+        assert strict is None or repr(strict) == repr(expected)
+
+
+@pytest.mark.parametrize("data", [b'["caf\xe9"]', b'["\xed\xa0\x80"]', b'{"\xe9": 1}', b"[NaN]"])
+def test_bytes_that_are_not_strict_json_are_left_to_the_reader_that_explains(data):
+    assert parse_strict(data, Settings()) is None
+
+
+@pytest.mark.parametrize("innermost", ["[]", "{}", '["[", 1]', '{"a": "{", "b": null}'])
+@pytest.mark.parametrize("depth", [1, 2, 5])
+def test_the_nesting_that_is_allowed_is_the_number_of_open_brackets(innermost, depth):
+    text = innermost
+    for level in range(depth):
+        text = f'[1, {text}, "a"]' if level % 2 else f'{{"a": 1, "b": {text}}}'
+    enough, too_little = Settings(max_nesting=depth + 1), Settings(max_nesting=depth)
+    assert parse_strict(text.encode(), enough) == json.loads(text) == parse_json(text, "", enough)
+    assert parse_strict(text.encode(), too_little) is None
+    with pytest.raises(LimitExceeded, match="--max-nesting"):
+        parse_json(text, "line 1", too_little)
