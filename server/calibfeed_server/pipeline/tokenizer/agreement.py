@@ -25,6 +25,7 @@ MOST_WORDS = 1 << 16
 _LONGEST_WORD = 32
 _MOST_ID_BYTES = 64
 _JOINED_WORDS = 128
+_JOINED_TRIALS = 16
 
 
 class Verdict(IntEnum):
@@ -66,8 +67,11 @@ class Agreement:
         """Gives each character its verdict, halving the list until the doubtful stand alone."""
         if not codes:
             return
-        trials = [f"a{c}b {c}{c}A1{c}2.{c}'s  {c}\n" for c in map(chr, codes)]
-        if (rows := self.rows(trials)) is not None and self._is_reference(trials, rows):
+        # A trial ends in a line of its own, so that the next one changes nothing about it.
+        trials = [f"a{c}b {c}{c}A1{c}2.{c}'s  {c}\nz\n" for c in map(chr, codes)]
+        starts = range(0, len(trials), _JOINED_TRIALS)
+        texts = ["".join(trials[start : start + _JOINED_TRIALS]) for start in starts]
+        if (rows := self.rows(texts)) is not None and self._is_reference(texts, rows):
             self._verdicts[codes] = Verdict.SAME
         elif len(codes) == 1:
             self._verdicts[codes] = Verdict.REFUSED if rows is None else Verdict.DIFFERENT

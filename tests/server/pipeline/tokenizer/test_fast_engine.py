@@ -161,3 +161,11 @@ def test_a_text_too_long_to_be_checked_whole_has_the_ids_of_transformers(data_di
     text = (data_dir / file).read_text(encoding="utf-8")
     table = build([text], SMOL, seq_len=2**20)
     assert (table.rows, table.engine) == (reference(SMOL)([text])["input_ids"], "fastokens")
+
+
+@pytest.mark.parametrize("odd", [0, 15, 16, 39])
+def test_one_doubtful_character_among_many_new_ones_is_the_only_one(odd):
+    characters = [chr(0x4E00 + number) for number in range(40)]
+    fast, _ = checked_by_words(Faulty(characters[odd]))
+    found = fast.agreement.doubtful_characters(characters)
+    assert found == {characters[odd]: agreement.Verdict.DIFFERENT}
