@@ -21,9 +21,10 @@ _SOUGHT = 32  # A search takes the longer, the longer its needle is.
 def omitted_parts(chat: Chat, text: str, render: Callable[[Chat], str]) -> set[str]:
     """Which of `PARTS` the chat has and `text`, its rendering, lacks in at least one turn."""
     found = set()
-    with contextlib.suppress(BadRecord):
-        if chat.tools and render(replace(chat, tools=None)) == text:
-            found.add("tools")
+    if chat.tools:
+        with contextlib.suppress(BadRecord):
+            if render(replace(chat, tools=None)) == text:
+                found.add("tools")
     if _are_plainly_in(text, chat.messages):
         return found
     marked = Marking(trimmed=None, others=False, blanks=False, starts=False).apply(chat.messages)

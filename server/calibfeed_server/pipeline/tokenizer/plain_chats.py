@@ -5,9 +5,9 @@ most templates do. A plain chat has none, so it goes straight to the template th
 compiled, in the same sandbox. The way is taken only if it gives transformers' text for the probes.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
+
+from jinja2.runtime import LoopContext
 
 from calibfeed_server.pipeline.items import Message, Span
 from calibfeed_server.pipeline.tokenizer.probes import PROBE, turn
@@ -15,6 +15,8 @@ from calibfeed_server.pipeline.tokenizer.probes import PROBE, turn
 _PROBES = ([turn("user", PROBE)], [turn("user", " é\n"), turn("assistant", PROBE), turn("user")])
 _SCALARS = (str, int, float, bool, type(None))
 _MOST_VERDICTS = 1024
+_LOOP_COUNTS = frozenset({"first", "last", "index", "index0", "length"})
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class PlainRenderer:
@@ -27,11 +29,12 @@ class PlainRenderer:
         self._template = self._utils._compile_jinja_template(source)
         self._template.globals = dict(self._template.globals)  # A ChainMap is slow to copy.
         _remember_verdicts(self._template.environment)
+        _shorten_look_ups(self._template.environment)
         self._variables = {"tools": None, "documents": None, **variables}
 
     def render(self, messages: list[Message], prompt: bool) -> str | None:
         if _are_plain(messages):
-            with _left_to_transformers():
+            with _LeftToTransformers():
                 return str(
                     self._template.render(
                         self._variables, messages=messages, add_generation_prompt=prompt
@@ -42,7 +45,7 @@ class PlainRenderer:
     def render_tagged(self, messages: list[Message]) -> tuple[str, list[Span]] | None:
         """The text, and the spans of its {% generation %} tags."""
         if _are_plain(messages):
-            with _left_to_transformers():
+            with _LeftToTransformers():
                 text, spans = self._utils._render_with_assistant_indices(
                     self._template, messages, add_generation_prompt=False, **self._variables
                 )
@@ -61,7 +64,7 @@ def plain_renderer(reference: Any, source: str, options: dict[str, Any]) -> Plai
         type(value) not in _SCALARS for value in variables.values()
     ):
         return None
-    with _left_to_transformers():
+    with _LeftToTransformers():
         renderer = PlainRenderer(source, variables)
         for messages, prompt in zip(_PROBES, (True, False), strict=True):
             expected = reference.apply_chat_template(
@@ -98,12 +101,24 @@ def _remember_verdicts(sandbox: Any) -> None:
     sandbox.is_safe_attribute = is_safe_attribute
 
 
-@contextlib.contextmanager
-def _left_to_transformers() -> Iterator[None]:
+def _shorten_look_ups(sandbox: Any) -> None:
+    """Answers `message.role`, `loop.first` and their like as the sandbox does, in fewer steps."""
+
+    def look_up(owner: Any, name: str) -> Any:
+        if type(owner) is dict and name in owner and name not in _DICT_ATTRIBUTES:
+            return owner[name]
+        if type(owner) is LoopContext and name in _LOOP_COUNTS:
+            return getattr(owner, name)
+        return type(sandbox).getattr(sandbox, owner, name)
+
+    sandbox.getattr = look_up
+
+
+class _LeftToTransformers:
     """Suppresses any failure of a template. transformers then meets it too, and it is explained."""
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception:
-        return
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, Exception) and not isinstance(error, MemoryError)

@@ -71,7 +71,13 @@ class ChatTemplate:
 
     def source(self, chat: Chat) -> str:
         """The Jinja text that renders this chat. A tokenizer may have another for tools."""
-        tools = chat.tools or self._options.get("tools")
+        return self._source_for(chat.tools) if chat.tools else self._usual_source
+
+    @functools.cached_property
+    def _usual_source(self) -> str:
+        return self._source_for(self._options.get("tools"))
+
+    def _source_for(self, tools: Any) -> str:
         try:
             return _dated(self.tokenizer.reference.get_chat_template(self._given, tools))
         except ValueError as error:
@@ -164,7 +170,7 @@ class ChatTemplate:
         found = omissions.omitted_parts(chat, text, self.render)
         if not self._dialect(self.source(chat)).content_shape:
             found.add("content")
-        return tuple(sorted(found, key=omissions.PARTS.index))
+        return tuple(sorted(found, key=omissions.PARTS.index)) if found else ()
 
     def _overhead(self, system: str | None) -> tuple[int, int]:
         """How many tokens the template puts before the first turn, and around each turn."""

@@ -1,6 +1,7 @@
 """Plain chats skip transformers' copies, and get its text in its sandbox all the same."""
 
 import pytest
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from transformers import PreTrainedTokenizerFast
 
 from calibfeed.errors import InvalidRequest
@@ -43,3 +44,15 @@ def test_the_sandbox_still_refuses_what_the_probes_did_not_reach(reach):
     for _ in range(2):
         with pytest.raises(InvalidRequest, match="unsafe"):
             build([turns("a"), turns("b")], wrap(byte_reference()), chat_template=template)
+
+
+def test_attributes_are_those_that_the_sandbox_gives():
+    template = (
+        "{% set own = {'items': 1, 'get': 2, 'a': 3, '_b': 4} %}{{ own.a }}{{ own._b }}{{ own.c }}"
+        "{{ own.items() | list }}{{ own.get('a') }}{% for m in messages %}{{ m.role }}{{ m.name }}"
+        "{{ [loop.first, loop.last, loop.index, loop.index0, loop.length, loop.revindex] }}"
+        "{{ loop._after is defined }}{{ m.pop is defined }}{{ m.__class__ is defined }}{% endfor %}"
+    )
+    chat = turns("a", "b", "c")
+    expected = ImmutableSandboxedEnvironment().from_string(template).render(messages=chat)
+    assert plain_renderer(byte_reference(), template, {}).render(chat, False) == expected
