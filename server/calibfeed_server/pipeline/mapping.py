@@ -201,7 +201,7 @@ def _one_by_one(
     records: Iterator[Record | Dropped], stages: Sequence[MapStage], context: Context
 ) -> tuple[Samples, Hasher]:
     """What the stages make of the records, one at a time, and what gives each one's hashes."""
-    items = list(through(stages, records))
+    items = list(through(stages, list(records)))  # Parsing all first is a little faster.
     masked = context.recipe.loss_mask is not None
     samples = Samples.of(items, masked=masked, apart=has_tensors(context.recipe, context.tokenizer))
     return samples, lambda at: items[at].origin.hashes()

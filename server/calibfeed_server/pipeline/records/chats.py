@@ -26,6 +26,7 @@ _SPEAKERS = {
 }
 _ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
 _PLAIN_ROLES = _ROLES.keys() - _CALLERS
+_CHAT_ROLES = {name: _ROLES[name] for name in _PLAIN_ROLES - {PLAIN_TEXT}}
 _PLAIN_KEYS = {frozenset(keys): keys for keys in (("role", "content"), ("from", "value"))}
 # The keys of an object that holds a whole round, as in {"human": "2+2?", "assistant": "4"}.
 _ROUND = {
@@ -65,6 +66,22 @@ def read_messages(value: Any) -> list[Message]:
         for message in _any_turn(decoded(turn)):
             _append(messages, message)
     return [dict(each) if type(each) is not dict else each for each in messages if each != _NOTHING]
+
+
+def plain_messages(turns: Any) -> list[Message] | None:
+    """What `read_messages` gives, if this is a list whose turns are only a speaker and words."""
+    if type(turns) is not list or not turns or type(turns[0]) is not dict:
+        return None
+    who, what = ("role", "content") if "role" in turns[0] else ("from", "value")
+    try:
+        messages = [
+            {"role": _CHAT_ROLES[turn[who]], "content": turn[what]}
+            for turn in turns
+            if len(turn) == 2 and type(turn[what]) is str
+        ]
+    except (KeyError, TypeError):
+        return None
+    return messages if len(messages) == len(turns) else None
 
 
 def _is_role_and_words(turn: Any) -> bool:

@@ -32,6 +32,7 @@ from calibfeed_server.pipeline.media import prompts
 from calibfeed_server.pipeline.records.attachments import Attachments
 from calibfeed_server.pipeline.records.chats import OPENING_ROLES, says_nothing
 from calibfeed_server.pipeline.records.columns import Columns, columns_of, fill, is_blank
+from calibfeed_server.pipeline.records.forms import turns
 from calibfeed_server.pipeline.records.forms.base import Content, Form
 from calibfeed_server.pipeline.records.forms.table import FORMS
 from calibfeed_server.pipeline.records.hashing import record_hashes
@@ -73,10 +74,15 @@ class Render(MapStage):
         self._finder = AssistantFinder(context.template)
         survey = dataclasses.replace(context.survey, masked=self._masked)
         self._reader = RecordReader(source, survey, self.forms)
+        self._reads_plain_chats = (
+            self._template.exists
+            and all(path is None for path in (source.text, source.messages, source.tools))
+            and not (source.prompt_only or self._has_partners or self._tokenizer.processor)
+        )
 
     def apply(self, record: Record) -> Document | Dropped:
         try:
-            return self._document(record) or Dropped("empty")
+            return self._plain_chat(record) or self._document(record) or Dropped("empty")
         except RecursionError:
             raise BadRecord("the record holds JSON text that is nested too deeply") from None
         except _NoTemplate as problem:
@@ -105,6 +111,16 @@ class Render(MapStage):
         found = working_options(columns_of(record.value).record, works)
         sources = " or ".join(f"Source(..., {options})" for options in found)
         return f". This record can be read with {sources}" if found else ""
+
+    def _plain_chat(self, record: Record) -> Document | None:
+        """A short cut to what `_document` gives, for a record in which it has nothing to find."""
+        if not (self._reads_plain_chats and (found := turns.read_plain(record.value))):
+            return None
+        form, chat = found
+        file_id = self.context.stream.file_ids[record.file]
+        hashes = record_hashes(file_id, record.index, chat, None)
+        origin = Origin(record.file, record.index, record.where, form, hashes=hashes)
+        return self._chat(origin, chat)
 
     def _document(self, record: Record) -> Document | None:
         if record.problem is not None:
@@ -248,7 +264,7 @@ class Render(MapStage):
         tagged = tagged_text(self._finder, chat) if with_tags and alone else None
         text = tagged[0] if tagged else self._template.render(chat)
         origin.omitted = self._template.omitted(chat, text)
-        if not checked_text(text, origin).strip():
+        if is_blank(checked_text(text, origin)):
             raise BadRecord("the chat template prints nothing for this chat")
         media = Media(text, attached) if attached else None
         if self._tokenizer.sanitizes_chats:

@@ -5,7 +5,7 @@ from typing import Any
 from calibfeed_server.pipeline.items import BadRecord, Chat, Message, Unclear
 from calibfeed_server.pipeline.records import chats
 from calibfeed_server.pipeline.records.answers import answered
-from calibfeed_server.pipeline.records.columns import Columns, decoded
+from calibfeed_server.pipeline.records.columns import Columns, decoded, is_blank
 from calibfeed_server.pipeline.records.forms.base import Found, Survey
 from calibfeed_server.pipeline.records.forms.companions import add_logged_settings, whole_chat
 from calibfeed_server.sources.vocabulary import CHATS
@@ -15,6 +15,17 @@ def read(columns: Columns, survey: Survey) -> Found | None:
     for key in columns.all_filled(CHATS):
         if chats.may_be_chat(columns.record[key]):
             return read_column(columns, key, survey)
+    return None
+
+
+def read_plain(record: Any) -> tuple[str, Chat] | None:
+    """What `read` gives, for a record of nothing but plain turns that end in an answer."""
+    if type(record) is dict and len(record) == 1:
+        [(key, turns)] = record.items()
+        if key in CHATS and (messages := chats.plain_messages(turns)):
+            last = messages[-1]
+            if last["role"] == "assistant" and not is_blank(last["content"]):
+                return name_of(turns), Chat(messages)
     return None
 
 
