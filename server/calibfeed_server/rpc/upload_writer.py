@@ -1,13 +1,48 @@
 """Hashes and stores an upload's pieces on threads, while further pieces arrive."""
 
 import asyncio
+import collections
 from collections.abc import Callable
 
 from calibfeed_server.runtime.settings import MIB
 from calibfeed_server.store.local.uploads import Incoming
 
-# With so many bytes waiting for the threads, no more are read from the sender.
-_MOST_WAITING_BYTES = 3 * MIB
+# With so many bytes waiting for a thread, no more are read from the sender.
+_MOST_WAITING_BYTES = 6 * MIB
+
+
+class _Lane:
+    """Does one kind of work on pieces, in their order. It has a thread only while some wait."""
+
+    def __init__(self, work: Callable[[memoryview], None]) -> None:
+        self._work = work
+        self._waiting: collections.deque[memoryview] = collections.deque()
+        self._running: asyncio.Task[None] | None = None
+
+    def add(self, piece: memoryview) -> None:
+        """Raises if the work has failed on an earlier piece."""
+        if self._running and self._running.done():
+            self._running.result()
+            self._running = None
+        self._waiting.append(piece)
+        self._running = self._running or asyncio.create_task(self._run())
+
+    async def wait_for_room(self) -> None:
+        if sum(map(len, self._waiting.copy())) >= _MOST_WAITING_BYTES:
+            await self.catch_up()
+
+    async def catch_up(self) -> None:
+        """Waits until no piece is left. Raises if the work failed on one, which ends the lane."""
+        if self._running:
+            await asyncio.shield(self._running)
+
+    async def _run(self) -> None:
+        while self._waiting:  # A piece may come just as the thread finds none.
+            await asyncio.to_thread(self._work_off)
+
+    def _work_off(self) -> None:
+        while self._waiting:
+            self._work(self._waiting.popleft())
 
 
 class UploadWriter:
@@ -15,9 +50,7 @@ class UploadWriter:
 
     def __init__(self, incoming: Incoming) -> None:
         self.size = incoming.size  # With the pieces that are not yet written.
-        self._incoming = incoming
-        self._waiting: list[memoryview] = []
-        self._writing: asyncio.Task[None] | None = None
+        self._hashing, self._storing = _Lane(incoming.count), _Lane(incoming.store)
 
     async def __aenter__(self) -> "UploadWriter":
         return self
@@ -32,26 +65,13 @@ class UploadWriter:
     async def write(self, data: memoryview) -> None:
         """Takes the next piece. Raises if an earlier one could not be written."""
         self.size += len(data)
-        self._waiting.append(data)
-        if self._writing is None or self._writing.done():
-            await self._catch_up()
-            self._writing = asyncio.create_task(self._write_waiting())
-        elif sum(map(len, self._waiting)) >= _MOST_WAITING_BYTES:
-            await self._catch_up()
+        self._hashing.add(data)
+        self._storing.add(data)
+        await self._hashing.wait_for_room()
+        await self._storing.wait_for_room()
 
     async def _catch_up(self) -> None:
-        if self._writing:
-            await asyncio.shield(self._writing)
-
-    async def _write_waiting(self) -> None:
-        while pieces := self._waiting:
-            self._waiting = []
-            await asyncio.gather(
-                asyncio.to_thread(_for_each, pieces, self._incoming.count),
-                asyncio.to_thread(_for_each, pieces, self._incoming.store),
-            )
-
-
-def _for_each(pieces: list[memoryview], work: Callable[[memoryview], None]) -> None:
-    for piece in pieces:
-        work(piece)
+        try:
+            await self._hashing.catch_up()
+        finally:
+            await self._storing.catch_up()
