@@ -19,6 +19,8 @@ TOKENIZER_FILE = "tokenizer.json.zst"  # Unless the tokenizer is written in Pyth
 MARKER_FILE = "calibfeed.json"
 MARKER = json.dumps({"format_version": FORMAT_VERSION}).encode()
 
+_SYNCED_AT_ONCE = 3
+
 Manifest = dict[str, Any]
 
 
@@ -48,8 +50,8 @@ def check_marker(data: bytes, what: str) -> None:
 def seal(folder: Path, facts: dict[str, Any], digest: str | None = None) -> Manifest:
     """Write the manifest of the files in `folder`. `digest` is the table's, if it is known."""
     paths, known = sorted(folder.iterdir()), {TABLE_FILE: digest}
-    with ThreadPoolExecutor(1) as disk:
-        synced = disk.map(sync, paths)  # The disk takes the files while they are hashed.
+    with ThreadPoolExecutor(_SYNCED_AT_ONCE) as disk:
+        synced = disk.map(sync, paths)  # The disk takes the files while they are described.
         files = {
             path.name: {
                 "digest": known.get(path.name) or file_digest(path),
@@ -57,9 +59,9 @@ def seal(folder: Path, facts: dict[str, Any], digest: str | None = None) -> Mani
             }
             for path in paths
         }
+        manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
+        _add(folder, manifest)
         list(synced)
-    manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
-    _add(folder, manifest)
     return manifest
 
 
@@ -71,7 +73,7 @@ def write(folder: Path, manifest: Manifest) -> None:
 
 
 def _add(folder: Path, manifest: Manifest) -> None:
-    """Adds the manifest to files that are on disk."""
+    """Writes the manifest, and puts it and the names of all files on disk."""
     (folder / MANIFEST_FILE).write_text(json.dumps({**manifest, "checksum": json_digest(manifest)}))
     sync(folder / MANIFEST_FILE)
     sync(folder)
