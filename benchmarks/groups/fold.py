@@ -1,5 +1,6 @@
 """The fold alone, which bounds any cluster, beside only writing and hashing the same bytes."""
 
+import contextlib
 import hashlib
 import itertools
 import pickle
@@ -42,32 +43,57 @@ def measure(run: Run) -> Iterator[Row]:
     tokenizer = load_tokenizer(TOKENIZER, revision=None, trust_remote_code=False, settings=settings)
     records = corpora.read(run.corpus / corpora.DOCS)[: run.size(_DOCUMENTS)]
 
-    def fold(rows: int, folder: Path) -> None:
+    def fold(rows: int, folder: Path, spare_core: bool) -> float:
         recipe = Recipe(source, tokenizer=TOKENIZER, num_samples=rows, seq_len=SEQ_LEN, fit="pack")
         inputs = [Input(source, from_records(records, "documents"))]
-        build_table(recipe, inputs, tokenizer, folder, settings, lambda *_: None, (), executor)
+        started = time.perf_counter()
+        build_table(
+            recipe,
+            inputs,
+            tokenizer,
+            folder,
+            settings,
+            lambda *_: None,
+            (),
+            executor,
+            lambda: spare_core,
+        )
+        return time.perf_counter() - started
 
-    rows, ours, theirs = run.size(32_768), [], []
+    def checked(path: Path) -> memoryview:
+        table, first = Table(path), tokenizer.encode([records[0]["text"]])[0][:SEQ_LEN]
+        right = np.array_equal(table.input_ids[0][: len(first)], first)
+        reference.expect(right and table.input_ids.lengths.sum() == rows * SEQ_LEN, "The fold")
+        return memoryview(path.read_bytes())
+
+    rows = run.size(32_768)
+    millions = rows * SEQ_LEN / 1e6
+    ours = {spare: Figure("calibfeed", "M tokens/s", []) for spare in (True, False)}
+    theirs = Figure("writing and hashing", "M tokens/s", [])
     with run.scratch() as folder:
-        fold(_DOCUMENTS, folder)
+        fold(rows, folder, False)
+        data = checked(folder / TABLE_FILE)
     for _ in range(run.repeats):
-        with run.scratch() as folder:
-            started = time.perf_counter()
-            fold(rows, folder)
-            ours.append(rows * SEQ_LEN / (time.perf_counter() - started) / 1e6)
-            table = Table(folder / TABLE_FILE)
-            first = tokenizer.encode([records[0]["text"]])[0][:SEQ_LEN]
-            right = np.array_equal(table.input_ids[0][: len(first)], first)
-            reference.expect(right and table.input_ids.lengths.sum() == rows * SEQ_LEN, "The fold")
-            data = memoryview((folder / TABLE_FILE).read_bytes())
-        with run.scratch() as folder:
-            theirs.append(rows * SEQ_LEN / _write_and_hash(data, folder / "copy") / 1e6)
-    yield Row(
-        "The fold alone, on packed tokens",
-        Figure("calibfeed", "M tokens/s", ours),
-        Figure("writing and hashing", "M tokens/s", theirs),
-        bound=0.5,
-    )
+        for spare, figure in ours.items():
+            with _warm_scratch(run, data) as folder:
+                figure.values.append(millions / fold(rows, folder, spare))
+                reference.expect(checked(folder / TABLE_FILE) == data, "The fold")
+        with _warm_scratch(run, data) as folder:
+            theirs.values.append(millions / _write_and_hash(data, folder / "copy"))
+    yield Row("The fold alone, on packed tokens, as it runs for Ray", ours[True], theirs, bound=0.5)
+    yield Row("The same without a second core for hashing", ours[False], theirs)
+
+
+@contextlib.contextmanager
+def _warm_scratch(run: Run, data: memoryview) -> Iterator[Path]:
+    """A folder for a side's file, just after one as large has been written and removed.
+
+    In a virtual machine, memory that has long been free can take three times as long to write to.
+    """
+    with run.scratch() as folder:
+        (folder / "earlier").write_bytes(data)
+        (folder / "earlier").unlink()
+        yield folder
 
 
 def _write_and_hash(data: memoryview, path: Path) -> float:

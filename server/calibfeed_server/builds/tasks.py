@@ -80,6 +80,14 @@ class Task:
                 open_executor(self.resolved, self.output.checkpoint, settings, link, pace)
             )
             built = build_table(
-                recipe, inputs, tokenizer, self.output.table, settings, pace, excluded, executor
+                recipe,
+                inputs,
+                tokenizer,
+                self.output.table,
+                settings,
+                pace,
+                excluded,
+                executor,
+                executor.has_spare_core,
             )
         return {"fingerprint": tokenizer.fingerprint, "built": dataclasses.asdict(built)}

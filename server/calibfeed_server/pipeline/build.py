@@ -50,11 +50,21 @@ def build_table(
     progress: Progress,
     excluded: Sequence[Hashes] = (),
     executor: Executor | None = None,
+    has_spare_core: Callable[[], bool] = lambda: False,
 ) -> Built:
-    """Writes the table into `folder`. There is an input for each of the recipe's `all_sources`."""
+    """Writes the table into `folder`. There is an input for each of the recipe's `all_sources`.
+
+    While `has_spare_core` says so, the table is hashed on a thread beside the fold.
+    """
     masked, packed = recipe.loss_mask is not None, has_tensors(recipe, tokenizer)
     with (
-        TableWriter(folder / TABLE_FILE, settings, loss_mask=masked, packed=packed) as writer,
+        TableWriter(
+            folder / TABLE_FILE,
+            settings,
+            loss_mask=masked,
+            packed=packed,
+            has_spare_core=has_spare_core,
+        ) as writer,
         hashes_writer(folder) as write_hashes,
     ):
         built = build_rows(

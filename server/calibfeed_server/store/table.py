@@ -5,7 +5,7 @@ import contextlib
 import mmap
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -65,14 +65,20 @@ class TableWriter:
     """Writes rows to a table's file, which is complete once its `with` block ends normally."""
 
     def __init__(
-        self, path: Path, settings: Settings, *, loss_mask: bool, packed: bool = False
+        self,
+        path: Path,
+        settings: Settings,
+        *,
+        loss_mask: bool,
+        packed: bool = False,
+        has_spare_core: Callable[[], bool] = lambda: False,
     ) -> None:
         self.num_rows = 0
         self._settings = settings
         self._lists = list_columns(loss_mask=loss_mask, packed=packed)
         fields = [(name, pa.large_list(pa.from_numpy_dtype(_LISTS[name]))) for name in self._lists]
         self._schema = pa.schema([*fields, ("source", pa.int32())])
-        self._file = HashedFile(path)
+        self._file = HashedFile(path, has_spare_core)
         self._writer = pa.ipc.new_file(self._file, self._schema)
         self._start_batch()
 

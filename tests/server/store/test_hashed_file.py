@@ -1,6 +1,9 @@
 import errno
 import hashlib
 import os
+import random
+import threading
+import time
 
 import pytest
 
@@ -14,6 +17,32 @@ def test_the_digest_is_that_of_the_file(tmp_path):
             file.start_syncing()
     data = (tmp_path / "file").read_bytes()
     assert (len(data), file.digest) == (100_008, hashlib.sha256(data).hexdigest())
+
+
+class SlowHash:
+    """A real SHA-256 that lags behind the writes, and notes which threads fed it."""
+
+    def __init__(self):
+        self._real, self.size, self.threads = hashlib.new("sha256"), 0, set()
+        self.hexdigest = self._real.hexdigest
+
+    def update(self, data):
+        time.sleep(0.003)
+        self._real.update(data)
+        self.size += len(data)
+        self.threads.add(threading.get_ident())
+
+
+def test_a_spare_core_hashes_in_order_and_falls_little_behind(tmp_path, monkeypatch):
+    rng, slow = random.Random(0), SlowHash()
+    monkeypatch.setattr(hashlib, "sha256", lambda: slow)
+    spare = iter([False] * 2 + [True] * 30 + [False] * 2 + [True] * 6)
+    with HashedFile(tmp_path / "file", spare.__next__) as file:
+        for piece in [rng.randbytes(rng.choice([0, 8, 2 * 1024**2])) for _ in range(40)]:
+            file.write(piece)
+            assert file.tell() - slow.size <= 10 * 1024**2
+    assert file.digest == hashlib.new("sha256", (tmp_path / "file").read_bytes()).hexdigest()
+    assert len(slow.threads) == 2
 
 
 def test_a_sync_that_fails_in_the_background_fails_the_file(tmp_path, monkeypatch):

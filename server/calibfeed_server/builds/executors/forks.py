@@ -89,6 +89,9 @@ class Forks:
         busy = sum(copy.work is not None for copy in self._copies)
         return busy < min(self.width(), self._link.cores - (not fold_waits))
 
+    def has_spare_core(self) -> bool:
+        return False
+
     def submit(self, work: Work) -> None:
         chunk = self._downloaded(work.chunk) if self._on_s3[work.chunk.source] else work.chunk
         if chunk is None:

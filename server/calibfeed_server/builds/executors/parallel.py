@@ -66,6 +66,10 @@ class ParallelExecutor:
                 self._checkpoint.put(work.chunk, data or pickled(mapper, mapped))
             yield mapped
 
+    def has_spare_core(self) -> bool:
+        """Whether the map leaves the fold a second core at present."""
+        return self._helpers is not None and self._helpers.has_spare_core()
+
     def close(self) -> None:
         if self._helpers:
             self._helpers.close()

@@ -102,6 +102,9 @@ class RayCluster:
     def has_room(self, fold_waits: bool) -> bool:
         return True  # Ray queues the chunks, and the executor bounds how many are read.
 
+    def has_spare_core(self) -> bool:
+        return self._link.cores > 1
+
     def submit(self, work: Work) -> None:
         chunk = self._mapper.self_contained(work.chunk)
         keys = [(chunk.source, *run.portion) for run in held_runs(chunk.records)]

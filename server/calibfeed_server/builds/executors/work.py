@@ -36,6 +36,9 @@ class Helpers(Protocol):
     def has_room(self, fold_waits: bool) -> bool:
         """Whether to give them another chunk now. A fold that waits leaves its core to them."""
 
+    def has_spare_core(self) -> bool:
+        """Whether they leave the fold a second core of this machine."""
+
     def submit(self, work: Work) -> None: ...
 
     def collect(self, soon: Iterable[Work], wait: bool) -> None:
