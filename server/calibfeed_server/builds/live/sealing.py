@@ -15,7 +15,6 @@ from calibfeed_server.builds.live.putting import turn
 from calibfeed_server.runtime import logs
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.digests import json_digest
-from calibfeed_server.store.live import parts
 from calibfeed_server.store.live.part_rows import Part
 from calibfeed_server.store.live.parts import Put
 from calibfeed_server.store.live.table import LiveTable
@@ -95,9 +94,8 @@ class Sealer:
         ):
             for number, put in enumerate(table.puts):
                 if put.report["rows"]:
-                    name = parts.part_name(table.id, number)
-                    if (body := parts.read_body(table.history.shelf, name, put)) is None:
-                        raise parts.damaged(name)
+                    if (body := table.history.body(number, put)) is None:
+                        raise table.history.damaged(number)
                     writer.extend(rows := Part(table, number, body).block())
                     stored = bytes(body[put.table_bytes :])
                     write_hashes(direct_hashes(table, put, rows) if put.bare_type else stored)

@@ -1,15 +1,18 @@
 """What the shelf says of one live table. All calls block."""
 
+import functools
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from calibfeed.contract.errors import NotFound
+from calibfeed.contract.errors import CalibfeedError, NotFound
 from calibfeed_server.store.digests import json_digest
 from calibfeed_server.store.live import parts
-from calibfeed_server.store.live.parts import Put, part_name
-from calibfeed_server.store.live.shelves import Draft, Shelf, create
+from calibfeed_server.store.live.logs import Logs
+from calibfeed_server.store.live.parts import InLog, Put, Read, part_name
+from calibfeed_server.store.live.shelves import Draft, FolderShelf, Shelf, create
 
 # What is fixed when a table is opened: its recipe, identity, model and the files of its tokenizer.
 Terms = dict[str, Any]
@@ -24,10 +27,10 @@ class News:
     sealed_as: str | None = None
 
 
-@dataclass(frozen=True)
 class History:
-    shelf: Shelf
-    id: str
+    def __init__(self, shelf: Shelf, id: str) -> None:
+        self.shelf, self.id = shelf, id
+        self._logs = Logs(shelf, id) if isinstance(shelf, FolderShelf) else None
 
     def begin(self, terms: Terms, files: dict[str, bytes]) -> None:
         for name, data in files.items():
@@ -44,33 +47,43 @@ class History:
 
     def since(self, first: int) -> News:
         """The puts from number `first` on. Raises NotFound if the table has been removed."""
-        listed = self._count_parts() if first == 0 else 0
-        with ThreadPoolExecutor(_READ_AT_ONCE) as pool:
-            found = list(pool.map(self._put, range(listed)))
-        while put := self._put(first + len(found)):
-            found.append(put)
+        found: list[Put] = []
+        try:
+            found = self._puts_from(first)
+        except CalibfeedError:
+            if self.is_open():
+                raise
         # Asked last, since parts are removed only after this has become false.
         if not self.is_open():
             if (seal := self._seal()) is None:
                 raise removed(self.id)
             return News([Put(**put) for put in seal["puts"][first:]], seal["table"])
-        if None in found:
-            raise parts.damaged(part_name(self.id, found.index(None)))
         if found:
             self.shelf.settle(f"parts/{self.id}")
-        return News(list(filter(None, found)))
+        return News(found)
+
+    def body(self, number: int, put: Put) -> memoryview | None:
+        """A known put's table and hashes, or None if they are missing or damaged."""
+        return parts.read_body(self._place_of(number)[0], put)
+
+    def damaged(self, number: int) -> CalibfeedError:
+        """The error for a known put that has no `body`."""
+        return parts.damaged(self._place_of(number)[1])
 
     def draft(self, data: bytes) -> Draft:
         return self.shelf.draft(f"parts/{self.id}", data)
 
     def add(self, number: int, draft: Draft) -> bool:
         """Makes a part the table's next one. False if another was first, or the table is gone."""
-        if not draft.place(part_name(self.id, number).rpartition("/")[2]):
-            return False
-        if self.is_open():
-            return True
-        self.clear()  # The number may have been free only because a seal or `rm` took the parts.
-        return False
+        logs = self._logs
+        added = logs.add(number, draft) if logs else draft.place(parts.file_name(number))
+        return self._stays_open() and added
+
+    def _stays_open(self) -> bool:
+        """Takes back what was just written, if a seal or `rm` had taken the parts before."""
+        if not (is_open := self.is_open()):
+            self.clear()
+        return is_open
 
     def record_seal(self, terms: Terms, puts: list[Put], table: str) -> None:
         kept = [vars(replace(put, digests=[])) for put in puts]
@@ -87,8 +100,40 @@ class History:
         names = self.shelf.names(f"parts/{self.id}")
         return max((int(name) + 1 for name in names if name.isdecimal()), default=0)
 
-    def _put(self, number: int) -> Put | None:
-        return parts.read_put(self.shelf, part_name(self.id, number))
+    def _puts_from(self, first: int) -> list[Put]:
+        listed = self._count_parts() if first == 0 else 0
+        with ThreadPoolExecutor(_READ_AT_ONCE) as pool:
+            ahead, found = list(pool.map(self._part, range(listed))), []
+            for number in itertools.count(first):
+                part = (ahead[number] if number < listed else None) or self._part(number)
+                # A later look leaves such a record alone, since its server is about to place it.
+                if not part and first == 0 and self._logs and self._logs.recover(number):
+                    part = self._part(number) if self._stays_open() else None
+                if not part:
+                    break
+                if isinstance(part, InLog) and self._logs:
+                    self._logs.note(number, part)
+                found.append(part)
+            if len(found) < listed:
+                raise parts.damaged(part_name(self.id, len(found)))
+            return list((pool.map if listed else map)(self._put, itertools.count(first), found))
+
+    def _part(self, number: int) -> Put | InLog | None:
+        name = part_name(self.id, number)
+        return parts.read_part(functools.partial(self.shelf.read, name), name)
+
+    def _put(self, number: int, part: Put | InLog) -> Put:
+        """The description of a put, from its log if its part is only a marker."""
+        put = part if isinstance(part, Put) else parts.read_part(*self._place_of(number))
+        if not isinstance(put, Put):
+            raise self.damaged(number)
+        return put
+
+    def _place_of(self, number: int) -> tuple[Read, str]:
+        """What reads a known put, and the name of the file that holds it."""
+        name = part_name(self.id, number)
+        logged = self._logs and self._logs.place_of(number)
+        return logged or (functools.partial(self.shelf.read, name), name)
 
     def _seal(self) -> dict[str, Any] | None:
         table = seals(self.shelf).get(self.id)

@@ -3,23 +3,31 @@
 A put of bare ids that needed no shaping has its rows' lengths as uint32 and then its ids instead.
 The description is JSON. After it come its length and CRC-32 as little-endian 32-bit numbers, and
 8 bytes that end in the format version. So a table's history is read from its files' ends alone.
+
+A put that lies in a log has a marker for its part: no body, and a description that names the log.
 """
 
+import contextlib
 import json
 import struct
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from calibfeed.contract.errors import CalibfeedError, InvalidRequest
-from calibfeed_server.store.live.shelves import Shelf
 
 FORMAT_VERSION = 1
+# That of markers, which stops a server that knows no logs. No file has a newer one.
+MARKER_VERSION = 2
 
 _MARK = b"cf part"
 _TAIL = struct.Struct("<II7sB")
 _USUAL_DESCRIPTION_BYTES = 16 * 1024
 _JOINED_ROW_BYTES = 96  # Beside its tokens: its hashes, and the other columns.
+
+# Gives a part's bytes, or so many of the last ones. It gives None if they are not there.
+Read = Callable[[int | None], bytes | None]
 
 
 @dataclass(frozen=True)
@@ -49,42 +57,70 @@ class Put:
         return self.table_bytes + self.hash_bytes
 
 
+@dataclass(frozen=True)
+class InLog:
+    """What a marker says."""
+
+    log: int
+
+
+def file_name(number: int) -> str:
+    return f"{number:012}"
+
+
 def part_name(id: str, number: int) -> str:
-    return f"parts/{id}/{number:012}"
+    return f"parts/{id}/{file_name(number)}"
 
 
 def encode_part(put: Put, body: bytes) -> bytes:
-    described = json.dumps(vars(put)).encode()
-    tail = _TAIL.pack(len(described), zlib.crc32(described), _MARK, FORMAT_VERSION)
+    return _encode(body, put, FORMAT_VERSION)
+
+
+def encode_marker(marker: InLog) -> bytes:
+    return _encode(b"", marker, MARKER_VERSION)
+
+
+def _encode(body: bytes, description: Put | InLog, version: int) -> bytes:
+    described = json.dumps(vars(description)).encode()
+    tail = _TAIL.pack(len(described), zlib.crc32(described), _MARK, version)
     return b"".join([body, described, tail])
 
 
-def read_put(shelf: Shelf, name: str, last: int = _USUAL_DESCRIPTION_BYTES) -> Put | None:
+def read_part(read: Read, name: str, last: int = _USUAL_DESCRIPTION_BYTES) -> Put | InLog | None:
     """The description of a part, or None if there is no such part."""
-    if (data := shelf.read(name, last)) is None:
+    if (data := read(last)) is None:
         return None
     length, checksum, mark, version = _TAIL.unpack(data[-_TAIL.size :].rjust(_TAIL.size))
     if mark != _MARK:
         raise damaged(name)
-    refuse_newer(version, name)
+    refuse_newer(version, name, MARKER_VERSION)
     if (needed := length + _TAIL.size) > len(data) == last:
-        return read_put(shelf, name, needed)
+        return read_part(read, name, needed)
     if zlib.crc32(described := data[-needed : -_TAIL.size]) != checksum:
         raise damaged(name)
-    return Put(**json.loads(described))
+    kind = InLog if version == MARKER_VERSION else Put
+    return kind(**json.loads(described))
 
 
-def read_body(shelf: Shelf, name: str, put: Put) -> memoryview | None:
+def read_body(read: Read, put: Put) -> memoryview | None:
     """A part's table and hashes, or None if it is missing or does not match its description."""
-    body = memoryview(shelf.read(name) or b"")[: put.size]
+    body = memoryview(read(None) or b"")[: put.size]
     return body if len(body) == put.size and zlib.crc32(body) == put.checksum else None
 
 
-def refuse_newer(version: int, name: str) -> None:
-    if version > FORMAT_VERSION:
+def is_whole(data: bytes) -> bool:
+    """Whether these are all the bytes of a put, undamaged."""
+    with contextlib.suppress(CalibfeedError):
+        put = read_part(lambda _: data, "")
+        return isinstance(put, Put) and read_body(lambda _: data, put) is not None
+    return False
+
+
+def refuse_newer(version: int, name: str, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise InvalidRequest(
             f"live/{name} has format version {version}, and this calibfeed reads up to "
-            f"{FORMAT_VERSION}. Upgrade the server."
+            f"{newest}. Upgrade the server."
         )
 
 

@@ -12,7 +12,6 @@ from cachetools import TTLCache
 from numpy.typing import NDArray
 
 from calibfeed_server.runtime.settings import MIB
-from calibfeed_server.store.live import parts
 from calibfeed_server.store.live.part_rows import Part, joined_column
 from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.local.cache import Cache
@@ -53,6 +52,12 @@ class PartRows:
         async with self._cache.reading(table.sealed_as) as opened:
             yield opened.table, rows
 
+    async def id_rows(self, table: LiveTable, rows: Indexes) -> list[memoryview] | None:
+        """The ids of each of these rows, as readers get them. None once the table is sealed."""
+        if table.sealed_as or not (chosen := await self._by_part(table, rows.tolist())):
+            return None
+        return [view for part, places in chosen for view in part.views("input_ids", places)]
+
     async def _by_part(
         self, table: LiveTable, rows: list[int]
     ) -> list[tuple[Part, list[int]]] | None:
@@ -67,18 +72,17 @@ class PartRows:
         return chosen
 
     async def _load(self, table: LiveTable, number: int) -> Part | None:
-        key, name = (table.id, number), parts.part_name(table.id, number)
+        key = table.id, number
         if key not in self._loading:
-            read = (table.history.shelf, name, table.puts[number])
             self._loading[key] = asyncio.ensure_future(
-                self._cache.in_thread(parts.read_body, *read)
+                self._cache.in_thread(table.history.body, number, table.puts[number])
             )
             self._loading[key].add_done_callback(lambda _: self._loading.pop(key))
         if (body := await asyncio.shield(self._loading[key])) is None:
             await table.refresh()
             if table.sealed_as:
                 return None
-            raise parts.damaged(name)
+            raise table.history.damaged(number)
         return self._kept.get(key) or self.keep(table, number, body)
 
     def keep(self, table: LiveTable, number: int, body: memoryview) -> Part:

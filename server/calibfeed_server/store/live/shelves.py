@@ -14,10 +14,14 @@ from calibfeed_server.store.replicated.object_store import ObjectStore
 from calibfeed_server.store.scratch import sync
 
 LIVE_FOLDER = "live"
+_NEW = os.O_CREAT | os.O_EXCL
 
 
 class Draft(Protocol):
     """A file's bytes, ready to appear in a folder."""
+
+    @property
+    def data(self) -> bytes: ...
 
     def prepare(self) -> None:
         """Writes the bytes under a hidden name, once. `place` calls it if nobody has."""
@@ -50,12 +54,12 @@ class Shelf(Protocol):
     def remove_folder(self, folder: str) -> None: ...
 
 
-def create(shelf: Shelf, name: str, data: bytes) -> None:
-    """Writes a file, unless there is one of that name."""
+def create(shelf: Shelf, name: str, data: bytes) -> bool:
+    """Writes a file, unless there is one of that name. Returns whether it did."""
     folder, _, last = name.rpartition("/")
     draft = shelf.draft(folder, data)
     try:
-        draft.place(last)
+        return draft.place(last)
     finally:
         draft.discard()
 
@@ -68,7 +72,7 @@ class _DraftFile:
 
     def __init__(self, root: Path, folder: str, data: bytes) -> None:
         self._root, self._folder = root, f"{root}/{folder}"
-        self._data = data
+        self.data = data
         self._path: str | None = None
 
     def prepare(self) -> None:
@@ -76,13 +80,13 @@ class _DraftFile:
             return
         self._path = f"{self._folder}/.{uuid.uuid4().hex}"
         try:
-            _write_durably(self._path, self._data)
+            write_durably(self._path, self.data, _NEW)
         except FileNotFoundError:
             with contextlib.suppress(FileNotFoundError):  # The table is being removed.
                 os.makedirs(self._folder, exist_ok=True)
                 for above in (Path(self._folder).parent, self._root, self._root.parent):
                     sync(above)
-                _write_durably(self._path, self._data)
+                write_durably(self._path, self.data, _NEW)
 
     def place(self, name: str) -> bool:
         self.prepare()
@@ -101,9 +105,9 @@ class _DraftFile:
                 os.unlink(path)
 
 
-def _write_durably(path: str, data: bytes) -> None:
-    """Writes and syncs a new file, in fewer system calls than a file object makes."""
-    with locks.opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_SYNC) as file:
+def write_durably(path: str, data: bytes, flags: int) -> None:
+    """Writes and syncs a file, in fewer system calls than a file object makes."""
+    with locks.opened(path, os.O_WRONLY | os.O_SYNC | flags) as file:
         rest = memoryview(data)
         while rest:
             rest = rest[os.write(file, rest) :]
@@ -132,6 +136,9 @@ class FolderShelf:
     def draft(self, folder: str, data: bytes) -> Draft:
         return _DraftFile(self._root, folder, data)
 
+    def path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
     def read(self, name: str, last: int | None = None) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), (self._root / name).open("rb") as file:
             if last is not None:
@@ -141,7 +148,7 @@ class FolderShelf:
 
     def has(self, name: str) -> bool:
         try:
-            os.stat(f"{self._root}/{name}")
+            os.stat(self.path(name))
         except FileNotFoundError:  # No other error may pass for a table's removal.
             return False
         return True

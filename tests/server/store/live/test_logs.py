@@ -1,0 +1,237 @@
+"""Puts in logs, among other servers, full disks and power cuts. Each `History` is one server's."""
+
+import asyncio
+import errno
+import os
+import random
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from calibfeed import CalibfeedError, Client, InvalidRequest
+from calibfeed_server.store.live import logs, parts
+from calibfeed_server.store.live.history import History
+from calibfeed_server.store.live.parts import Put, encode_part
+from calibfeed_server.store.live.shelves import FolderShelf
+from calibfeed_server.store.live.table import LiveTable
+from calibfeed_server.store.live.wakeups import PipeWakeups
+from harness.live import Reading, all_numbers, numbered, open_writer
+
+ID = "a" * 32
+FIRST = logs.PUTS_BEFORE_A_LOG  # The number of the first put that one server logs.
+
+
+def part_of(key, repeats=50):
+    body = key.encode() * repeats
+    report = {"rows": 1, "rows_read": 1}
+    return Put(key, 0.0, report, table_bytes=len(body), checksum=zlib.crc32(body)), body
+
+
+class Server:
+    """Adds puts as a live table does: at the next number that it knows of, until one is free."""
+
+    def __init__(self, root):
+        self.history = History(FolderShelf(root), ID)
+        self.puts = self.history.since(0).puts
+
+    def keys(self):
+        self.puts += self.history.since(len(self.puts)).puts
+        for number, put in enumerate(self.puts):
+            assert bytes(self.history.body(number, put)).startswith(put.key.encode())
+        return [put.key for put in self.puts]
+
+    def put(self, *keys, repeats=50):
+        for key in keys:
+            put, body = part_of(key, repeats)
+            draft = self.history.draft(encode_part(put, body))
+            while put not in self.puts:
+                if self.history.add(len(self.puts), draft):
+                    self.puts.append(put)
+                else:
+                    self.puts += self.history.since(len(self.puts)).puts
+            draft.discard()
+        return self
+
+
+@pytest.fixture
+def folder(tmp_path):
+    History(FolderShelf(tmp_path), ID).begin({}, {})
+    return tmp_path / "live" / "parts" / ID
+
+
+@pytest.fixture
+def start(tmp_path, folder):
+    return lambda: Server(tmp_path)
+
+
+def keys(count, prefix="k"):
+    return [f"{prefix}{number}." for number in range(count)]
+
+
+def log_numbers(folder):
+    return sorted(int(path.stem) for path in folder.glob("*.log"))
+
+
+def before_link(monkeypatch, number, action):
+    """Runs `action` once, when a record has been written and is about to win this number."""
+    real = os.link
+
+    def link(source, target):
+        if target.endswith(parts.file_name(number)):
+            monkeypatch.setattr(os, "link", real)
+            action(lambda: real(source, target))
+        real(source, target)
+
+    monkeypatch.setattr(os, "link", link)
+
+
+def test_a_log_begins_after_a_few_puts_and_ends_when_full_or_at_a_large_one(
+    start, folder, monkeypatch
+):
+    monkeypatch.setattr(logs, "MOST_RECORDS", 3)
+    behind = start().put("first")
+    busy = start().put(*keys(9)).put("large", repeats=logs.MOST_LOGGED_BYTES // 5)
+    busy.put(*keys(5, "later"))
+    assert log_numbers(folder) == [1 + FIRST, 4 + FIRST, 11 + FIRST]
+    expected = ["first", *keys(9), "large", *keys(5, "later")]
+    assert busy.keys() == behind.keys() == start().keys() == expected
+
+
+def test_a_logged_put_takes_one_sync(start, monkeypatch):
+    busy, synced, real = start().put(*keys(FIRST + 1)), [], os.open
+
+    def opened(path, flags, *rest):
+        synced.extend([path] * (flags & os.O_SYNC == os.O_SYNC))
+        return real(path, flags, *rest)
+
+    monkeypatch.setattr(os, "open", opened)
+    monkeypatch.setattr(os, "fsync", synced.append)
+    busy.put("one more")
+    assert [path.endswith(".log") for path in synced] == [True]
+
+
+@pytest.mark.parametrize("lost", [[9], [7, 8, 9], [6], [5, 7, 9]])
+@pytest.mark.parametrize("first", ["a new server", "a writer that lived on"])
+def test_puts_whose_parts_a_power_cut_took_are_all_there(start, folder, lost, first):
+    busy = start().put(*keys(FIRST + 1))
+    other = start()
+    busy.put(*keys(10)[FIRST + 1 :])
+    for number in lost:
+        (folder / parts.file_name(number)).unlink()
+    (start() if first == "a new server" else other).put("next")
+    assert start().keys() == [*keys(10), "next"]
+
+
+@pytest.mark.parametrize("harm", ["cut in the header", "cut", "zeros", "zeros in the rows"])
+def test_a_record_that_a_power_cut_tore_was_never_put(start, folder, harm):
+    busy, log = start().put(*keys(7)), folder / f"{parts.file_name(FIRST)}.log"
+    whole = log.read_bytes()
+    busy.put("torn")
+    (folder / parts.file_name(7)).unlink()
+    record = log.read_bytes()[len(whole) :]
+    torn = {
+        "cut in the header": record[:5],
+        "cut": record[:-1],
+        "zeros": bytes(len(record)),
+        "zeros in the rows": record[:20] + bytes(9) + record[29:],
+    }
+    log.write_bytes(whole + torn[harm])
+    assert start().put("next").keys() == start().keys() == [*keys(7), "next"]
+
+
+@pytest.mark.parametrize("harm", ["lose", "cut", "flip a header", "flip a description"])
+def test_a_damaged_log_is_an_error_that_names_it(start, folder, harm):
+    start().put(*keys(7))
+    data = bytearray((log := folder / f"{parts.file_name(FIRST)}.log").read_bytes())
+    if harm == "lose":
+        log.unlink()
+    else:
+        data[0 if "header" in harm else -30] ^= 1
+        log.write_bytes(data[:-1] if harm == "cut" else data)
+    with pytest.raises(CalibfeedError, match=rf"{log.name} .* is missing or damaged"):
+        start()
+
+
+def test_damaged_rows_in_a_log_are_not_given_out(start, folder):
+    start().put(*keys(7))
+    log = folder / f"{parts.file_name(FIRST)}.log"
+    log.write_bytes(log.read_bytes().replace(b"k5.k5.", b"k5.k6.", 1))
+    new = start()
+    assert new.history.body(5, new.puts[5]) is None
+    assert log.name in str(new.history.damaged(5))
+
+
+def test_a_server_that_knows_no_logs_refuses_their_parts(start, monkeypatch):
+    start().put(*keys(7))
+    refuse = parts.refuse_newer
+    monkeypatch.setattr(parts, "refuse_newer", lambda version, name, *_: refuse(version, name, 1))
+    with pytest.raises(InvalidRequest, match=r"format version 2.* Upgrade the server"):
+        start()
+
+
+def test_a_put_that_a_full_disk_refused_does_not_appear_later(start, monkeypatch):
+    def full(link):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    busy = start().put(*keys(7))
+    before_link(monkeypatch, 7, full)
+    with pytest.raises(OSError, match="No space"):
+        busy.put("refused")
+    assert start().keys() == keys(7)
+    assert busy.put("next").keys() == start().keys() == [*keys(7), "next"]
+
+
+def test_a_link_that_was_made_but_reported_as_failed_keeps_its_record(start, monkeypatch):
+    busy = start().put(*keys(7))
+    before_link(monkeypatch, 7, lambda link: link())
+    assert busy.put("once", "next").keys() == start().keys() == [*keys(7), "once", "next"]
+
+
+def test_a_put_that_another_server_placed_counts_as_added(start, tmp_path, monkeypatch):
+    async def add_all():
+        history, wakeups = History(FolderShelf(tmp_path), ID), PipeWakeups(tmp_path)
+        table = LiveTable(history, {"created": 0}, wakeups, asyncio.to_thread)
+        return [await table.add(*part_of(key), lambda: None) for key in keys(9)]
+
+    before_link(monkeypatch, 7, lambda link: start())
+    assert asyncio.run(add_all()) == [True] * 9
+    assert start().keys() == keys(9)
+
+
+def test_a_put_into_a_log_after_the_table_is_gone_leaves_nothing(start, folder):
+    busy = start().put(*keys(7))
+    start().history.clear()
+    assert not busy.history.add(7, busy.history.draft(encode_part(*part_of("late"))))
+    assert not folder.exists()
+
+
+def test_servers_that_race_agree_on_one_order_with_each_put_once(start, folder):
+    def write(name):
+        server, rng = start(), random.Random(name)
+        for key in keys(150, name):
+            server.put(key)
+            if rng.random() < 0.03:
+                server = start()
+        return server
+
+    with ThreadPoolExecutor() as threads:
+        servers = list(threads.map(write, "abc"))
+    order = start().put(*keys(FIRST + 1)).keys()
+    assert log_numbers(folder)
+    for name, server in zip("abc", servers, strict=True):
+        assert server.keys() == order
+        assert [key for key in order if key[0] == name] == keys(150, name)
+
+
+def test_another_server_reads_and_seals_what_a_busy_one_has_logged(server, start_server):
+    there = Client(start_server(cache_dir=server.cache_dir).address)
+    writer = open_writer(Client(server.address))
+    reading = Reading(there.dataset(writer.name).numpy(layout="strided"))
+    for number in range(12):
+        writer.put(numbered(number, number + 1))
+        assert reading.next() == [number]
+    assert log_numbers(server.cache_dir / "live" / "parts" / writer.id) == [FIRST]
+    assert all_numbers(there.writer(writer.name).seal().numpy()) == [[n] for n in range(12)]
+    with pytest.raises(InvalidRequest, match="is sealed"):
+        writer.put(numbered(0, 1))
