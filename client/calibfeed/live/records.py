@@ -23,7 +23,10 @@ _Split = tuple[Any, dict[str, Any]]
 
 
 def put_messages(live_id: str, key: str, records: Any) -> list[bytes]:
-    """Serializes the put's pieces once, so that a retry sends the same ones."""
+    """Serializes the put's pieces once, so that a retry sends the same ones.
+
+    A single message is a request of PutAtOnce or PutEach, and several are those of Put.
+    """
     first = live_pb2.PutRequest(live_id=live_id, key=key)
     bare, split = _matrix(records), []
     if isinstance(records, Source):
@@ -37,10 +40,11 @@ def put_messages(live_id: str, key: str, records: Any) -> list[bytes]:
         first.row_lengths.extend(bare.lengths)
         first.narrow = bare.narrow
     tokens, messages = memoryview(data).cast("B"), []
-    for start in range(0, max(len(lines), len(tokens), 1), _PIECE_BYTES):
+    starts = range(0, max(len(lines), len(tokens), 1), _PIECE_BYTES)
+    for start in starts:
         head, piece = live_pb2.PutRequest() if start else first, slice(start, start + _PIECE_BYTES)
         head.lines = lines[piece]
-        messages.append(serialized_put(head, tokens[piece]))
+        messages.append(serialized_put(head, tokens[piece], whole=len(starts) == 1))
     return messages
 
 

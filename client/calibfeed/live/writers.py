@@ -10,6 +10,7 @@ from calibfeed.dataset import AsyncDataset, Dataset, Description
 from calibfeed.inspect.report import Report
 from calibfeed.live.opening import open_table
 from calibfeed.live.records import put_messages
+from calibfeed.live.sender import Sender
 from calibfeed.transport.cancellation import cancelling, in_thread
 from calibfeed.transport.connection import Connection
 from calibfeed.v1 import live_pb2
@@ -30,6 +31,7 @@ class _BaseWriter(Generic[D]):
         self.id: str = opened.live_id  # The sealed table has another, which follows its rows.
         self.sealed: bool = opened.sealed  # As far as this writer has seen.
         self._connection = connection
+        self._sender = Sender()
 
     def _put(self, records: Any, key: str | None) -> Report:
         # Without the caller's key, one of our own makes the retries of this call safe.
@@ -38,7 +40,7 @@ class _BaseWriter(Generic[D]):
 
         def attempt(stub: Any, _: object) -> Any:
             if len(messages) == 1:
-                return stub.PutAtOnce(messages[0], metadata=metadata).put
+                return self._sender.send(stub, messages[0], metadata)
             with cancelling(call := stub.Put.future(iter(messages), metadata=metadata)):
                 return call.result()
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from calibfeed.contract.wire.framing import Received, serialized_upload, serialized_whole_put
+from calibfeed.contract.wire.framing import Received, serialized_upload
 from calibfeed.v1 import dataset_pb2, fetch_pb2, live_pb2, service_pb2, service_pb2_grpc
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["CalibfeedService"].full_name
@@ -18,6 +18,9 @@ def stub_on(channel: Any) -> Any:
     )
     stub.Put = channel.stream_unary(f"/{_SERVICE}/Put", None, live_pb2.PutResponse.FromString)
     stub.PutAtOnce = channel.unary_unary(
-        f"/{_SERVICE}/PutAtOnce", serialized_whole_put, live_pb2.PutAtOnceResponse.FromString
+        f"/{_SERVICE}/PutAtOnce", None, live_pb2.PutAtOnceResponse.FromString
+    )
+    stub.PutEach = channel.stream_stream(
+        f"/{_SERVICE}/PutEach", None, live_pb2.PutEachResponse.FromString
     )
     return stub

@@ -65,6 +65,18 @@ class PutAtOnceResponse(_message.Message):
     put: PutResponse
     def __init__(self, put: _Optional[_Union[PutResponse, _Mapping]] = ...) -> None: ...
 
+class PutEachRequest(_message.Message):
+    __slots__ = ("put",)
+    PUT_FIELD_NUMBER: _ClassVar[int]
+    put: PutRequest
+    def __init__(self, put: _Optional[_Union[PutRequest, _Mapping]] = ...) -> None: ...
+
+class PutEachResponse(_message.Message):
+    __slots__ = ("put",)
+    PUT_FIELD_NUMBER: _ClassVar[int]
+    put: PutResponse
+    def __init__(self, put: _Optional[_Union[PutResponse, _Mapping]] = ...) -> None: ...
+
 class ListPutsRequest(_message.Message):
     __slots__ = ("live_id",)
     LIVE_ID_FIELD_NUMBER: _ClassVar[int]

@@ -71,6 +71,11 @@ class CalibfeedServiceStub(object):
                 request_serializer=calibfeed_dot_v1_dot_live__pb2.PutAtOnceRequest.SerializeToString,
                 response_deserializer=calibfeed_dot_v1_dot_live__pb2.PutAtOnceResponse.FromString,
                 _registered_method=True)
+        self.PutEach = channel.stream_stream(
+                '/calibfeed.v1.CalibfeedService/PutEach',
+                request_serializer=calibfeed_dot_v1_dot_live__pb2.PutEachRequest.SerializeToString,
+                response_deserializer=calibfeed_dot_v1_dot_live__pb2.PutEachResponse.FromString,
+                _registered_method=True)
         self.ListPuts = channel.unary_stream(
                 '/calibfeed.v1.CalibfeedService/ListPuts',
                 request_serializer=calibfeed_dot_v1_dot_live__pb2.ListPutsRequest.SerializeToString,
@@ -208,6 +213,14 @@ class CalibfeedServiceServicer(object):
 
     def PutAtOnce(self, request, context):
         """Put, for records that fit into one message. It costs both ends less than a stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutEach(self, request_iterator, context):
+        """PutAtOnce, many times in one call, which saves a busy writer the cost of a call for each. An
+        error ends the call. So does a server that is draining: send the unanswered put again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -373,6 +386,11 @@ def add_CalibfeedServiceServicer_to_server(servicer, server):
                     servicer.PutAtOnce,
                     request_deserializer=calibfeed_dot_v1_dot_live__pb2.PutAtOnceRequest.FromString,
                     response_serializer=calibfeed_dot_v1_dot_live__pb2.PutAtOnceResponse.SerializeToString,
+            ),
+            'PutEach': grpc.stream_stream_rpc_method_handler(
+                    servicer.PutEach,
+                    request_deserializer=calibfeed_dot_v1_dot_live__pb2.PutEachRequest.FromString,
+                    response_serializer=calibfeed_dot_v1_dot_live__pb2.PutEachResponse.SerializeToString,
             ),
             'ListPuts': grpc.unary_stream_rpc_method_handler(
                     servicer.ListPuts,
@@ -611,6 +629,33 @@ class CalibfeedService(object):
             '/calibfeed.v1.CalibfeedService/PutAtOnce',
             calibfeed_dot_v1_dot_live__pb2.PutAtOnceRequest.SerializeToString,
             calibfeed_dot_v1_dot_live__pb2.PutAtOnceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutEach(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/calibfeed.v1.CalibfeedService/PutEach',
+            calibfeed_dot_v1_dot_live__pb2.PutEachRequest.SerializeToString,
+            calibfeed_dot_v1_dot_live__pb2.PutEachResponse.FromString,
             options,
             channel_credentials,
             insecure,

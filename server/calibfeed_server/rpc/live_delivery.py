@@ -2,13 +2,14 @@
 
 import json
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from dataclasses import dataclass
 
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.live import check_live_plan, live_digest
 from calibfeed.contract.plan import Plan, Position
-from calibfeed.contract.wire.batches import encode_block
+from calibfeed.contract.wire.batches import encode_block, encode_id_rows
+from calibfeed.contract.wire.blocks import Block
 from calibfeed.v1 import fetch_pb2
 from calibfeed_server.runtime import metrics
 from calibfeed_server.serving.claiming import Claiming, make_ask
@@ -98,9 +99,14 @@ class LiveFetch:
             first.model_json = json.dumps(self.table.terms["model"] | self.table.media_model)
         opening, extras = first.SerializeToString(), set(self.request.extra_tensors)
         async for block in self.reader.blocks(share, self.plan.batch_size, extras, self.sizes):
-            for message in encode_block(block, self.sizes.most):
+            for message in self._encoded(block):
                 metrics.SENT_BYTES.inc(len(message))
                 yield opening + message
                 opening = b""
         if opening:
             yield opening
+
+    def _encoded(self, block: Block | list[memoryview]) -> Iterable[bytes]:
+        if isinstance(block, Block):
+            return encode_block(block, self.sizes.most)
+        return [encode_id_rows(block)]

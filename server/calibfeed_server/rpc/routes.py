@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from calibfeed.contract.errors import InvalidRequest
-from calibfeed.contract.wire.framing import UploadPiece
+from calibfeed.contract.wire.framing import UploadPiece, WholePut
 from calibfeed.contract.wire.status import BRIEF_TRAILER, ERROR_TRAILER, to_status
 from calibfeed.v1 import service_pb2
 from calibfeed_server.rpc.auth import Forbidden, authorize
@@ -26,7 +26,7 @@ from calibfeed_server.runtime.settings import Settings
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["CalibfeedService"]
 
 # The methods whose requests are too large to be copied by protobuf.
-_OWN_PARSERS = {"Upload": UploadPiece.parse}
+_OWN_PARSERS = {"Upload": UploadPiece.parse, "PutAtOnce": WholePut.parse, "PutEach": WholePut.parse}
 
 
 def route(settings: Settings, parts: Sequence[object]) -> Any:

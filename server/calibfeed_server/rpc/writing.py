@@ -9,6 +9,7 @@ from calibfeed.contract.live import check_put_source
 from calibfeed.contract.names import check_name
 from calibfeed.contract.plan import label
 from calibfeed.contract.recipe import Source
+from calibfeed.contract.wire.framing import WholePut
 from calibfeed.contract.wire.puts import BareRows, malformed
 from calibfeed.contract.wire.recipes import decode_recipe, decode_source, refuse_unknown_fields
 from calibfeed.v1 import dataset_pb2
@@ -70,20 +71,29 @@ class WritingRpcs:
                 raise malformed("it has no message")
             return await self._put(first, *await self._receive(first, pieces), context.peer())
 
-    async def PutAtOnce(self, request: pb.PutAtOnceRequest, context: Any) -> pb.PutAtOnceResponse:
+    async def PutAtOnce(self, request: WholePut, context: Any) -> pb.PutAtOnceResponse:
+        return pb.PutAtOnceResponse(put=await self._put_whole(request, context.peer()))
+
+    async def PutEach(
+        self, requests: AsyncIterator[WholePut], context: Any
+    ) -> AsyncIterator[pb.PutEachResponse]:
+        caller = context.peer()
+        while not self._live.draining and (request := await next_piece(requests)):
+            yield pb.PutEachResponse(put=await self._put_whole(request, caller))
+
+    async def _put_whole(self, request: WholePut, caller: str) -> pb.PutResponse:
         with self._puts:
-            lines, tokens = request.put.lines, request.put.tokens
+            lines, tokens = request.put.lines, request.tokens
             self._check_size(len(lines) + len(tokens))
-            answer = await self._put(request.put, lines, tokens, context.peer())
-        return pb.PutAtOnceResponse(put=answer)
+            return await self._put(request.put, lines, tokens, caller)
 
     async def _put(
-        self, first: pb.PutRequest, lines: bytes, tokens: bytes, caller: str
+        self, first: pb.PutRequest, lines: bytes, tokens: memoryview, caller: str
     ) -> pb.PutResponse:
         refuse_unknown_fields(first)
         key, source = label("key", first.key), _source(first)
         if not first.row_lengths:
-            records = Records(key, source, lines, tokens)
+            records = Records(key, source, lines, bytes(tokens))
         elif lines or first.HasField("source"):
             raise malformed("it has row_lengths beside lines or a source")
         else:
@@ -100,7 +110,7 @@ class WritingRpcs:
 
     async def _receive(
         self, first: pb.PutRequest, rest: AsyncIterator[pb.PutRequest]
-    ) -> tuple[bytes, bytes]:
+    ) -> tuple[bytes, memoryview]:
         lines, tokens, size = [], [], 0
         piece: pb.PutRequest | None = first
         while piece is not None:
@@ -108,7 +118,7 @@ class WritingRpcs:
             tokens.append(piece.tokens)
             self._check_size(size := size + len(lines[-1]) + len(tokens[-1]))
             piece = await next_piece(rest)
-        return b"".join(lines), b"".join(tokens)
+        return b"".join(lines), memoryview(b"".join(tokens))
 
     def _check_size(self, size: int) -> None:
         self._settings.enforce("max_put_bytes", size, "The size of the put's records")

@@ -25,7 +25,7 @@ _FEW_STREAMS = 16
 _MOST_ROWS = 4096
 
 # A row's id, its mark and a segment.
-_ROW_BYTES = 16
+ROW_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def gather(
     start, room = 0, sizes.first
     while start < len(share.rows):
         rows = share.rows[start : start + _MOST_ROWS]
-        own = table.input_ids.lengths[rows] * token_bytes + _ROW_BYTES
+        own = table.input_ids.lengths[rows] * token_bytes + ROW_BYTES
         ends = (own if table.packed is None else own + table.packed.lengths[rows]).cumsum()
         stop = _whole_batches(start, ends, room, batch_size, len(share.rows))
         if stop <= start:

@@ -10,7 +10,7 @@ from calibfeed.contract.errors import Unavailable
 from calibfeed.contract.plan import Plan
 from calibfeed.contract.wire.blocks import Block, Tensor
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.serving.gathering import Sizes, columns_read, gather
+from calibfeed_server.serving.gathering import ROW_BYTES, Sizes, columns_read, gather
 from calibfeed_server.serving.shares import Indexes, Share
 from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.live.tables import LiveTables
@@ -78,15 +78,24 @@ class LiveReader:
 
     async def blocks(
         self, share: Share, batch_size: int, extras: Collection[str], sizes: Sizes
-    ) -> AsyncIterator[Block]:
-        """A share's blocks. Only about one message's rows are held at a time."""
+    ) -> AsyncIterator[Block | list[memoryview]]:
+        """A share's blocks. Only about one message's rows are held at a time.
+
+        Whole batches of only ids that fit into a message come as their rows, which saves a copy.
+        """
         table = self._table
         row_bytes = table.size // max(table.num_rows, 1) + 1
         at_once = max(1, sizes.most // row_bytes // batch_size) * batch_size
         vocab_size = table.terms["model"]["vocab_size"]
         columns = columns_read(extras)
+        only_ids = not (extras or table.media_model or table.terms["recipe"]["loss_mask"])
+        direct = only_ids and batch_size * row_bytes <= sizes.most
         for start in range(0, len(share.rows), at_once):
             part = share.part(start, start + at_once)
+            ids = await self._live.rows.id_rows(table, part.rows) if direct else None
+            if ids and sum(row.nbytes for row in ids) + ROW_BYTES * len(ids) <= sizes.most:
+                yield ids
+                continue
             async with self._live.rows.taking(table, part.rows, columns) as (rows, places):
                 own, sent = Share(places, part.repeats), 0
                 for block in rows.guarded(gather(rows, own, batch_size, extras, vocab_size, sizes)):

@@ -9,7 +9,7 @@ import pytest
 
 from calibfeed import InvalidRequest, LimitExceeded, NotFound
 from calibfeed.contract.plan import ORDERS, STATIC_LAYOUTS, TAILS
-from calibfeed.contract.wire.batches import decode_block, encode_block
+from calibfeed.contract.wire.batches import decode_block, encode_block, encode_id_rows
 from calibfeed.contract.wire.blocks import Block, Tensor
 from calibfeed.contract.wire.framing import Received
 from calibfeed.contract.wire.status import verdict
@@ -150,6 +150,14 @@ def test_tensors_of_any_type_and_shape_span_small_messages():
         assert (sent.shape, sent.values.dtype.name) == (received.shape, received.values.dtype.name)
         assert np.array_equal(sent.values, received.values)
         assert np.array_equal(sent.row_lengths, received.row_lengths)
+
+
+@pytest.mark.parametrize("kind", [np.uint16, np.int32])
+def test_rows_of_only_ids_make_the_message_that_their_block_would(kind):
+    rows = [np.arange(length, dtype=kind) + 65_000 for length in (3, 1, 400)]
+    ids = Tensor(np.concatenate(rows), (-1,), np.array([3, 1, 400]))
+    expected = list(encode_block(Block(3, {"input_ids": ids})))
+    assert [encode_id_rows([row.data for row in rows])] == expected
 
 
 def test_our_parser_reads_what_protobuf_writes_and_passes_over_later_fields():

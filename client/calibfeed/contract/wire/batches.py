@@ -39,11 +39,21 @@ def encode_block(block: Block, most: int = MESSAGE_BYTES) -> Iterator[bytes]:
             row_lengths=tensor.row_lengths.tolist(),
         )
         while len(data) > room:
-            yield b"".join([*parts, *framed(head, data[:room]), _CONTINUES])
+            yield b"".join([*parts, *framed(head, [data[:room]], room), _CONTINUES])
             parts, data, room, head = [], data[room:], most, fetch_pb2.Tensor(name=name)
-        parts += framed(head, data)
+        parts += framed(head, [data], len(data))
         room -= len(data)
     yield b"".join([*parts, _CONTINUES if block.continues else b""])
+
+
+def encode_id_rows(rows: list[memoryview]) -> bytes:
+    """What `encode_block` gives for a small block of only `input_ids`, copying each row once."""
+    lengths, width = list(map(len, rows)), rows[0].itemsize
+    head = fetch_pb2.Tensor(
+        name="input_ids", dtype=_ID_TYPES[width], shape=(-1,), row_lengths=lengths
+    )
+    start = fetch_pb2.FetchResponse(rows=len(rows)).SerializeToString()
+    return b"".join([start, *framed(head, rows, sum(lengths) * width)])
 
 
 def decode_block(messages: list[Received]) -> Block:
@@ -63,4 +73,5 @@ def _decode_tensor(heads: Sequence[fetch_pb2.Tensor], parts: Sequence[memoryview
     return Tensor(values, tuple(heads[0].shape), lengths)
 
 
+_ID_TYPES = {2: "uint16", 4: "int32"}  # By their bytes.
 _CONTINUES = fetch_pb2.FetchResponse(continues=True).SerializeToString()

@@ -17,10 +17,10 @@ _FIXED_BYTES = {1: 8, 5: 4}
 _LONGEST_PREFIX = 6  # A tag, and a length of 32 bits.
 
 
-def framed(head: fetch_pb2.Tensor, data: Any) -> list[Any]:
-    """The parts of one entry of FetchResponse.tensors."""
-    start = head.SerializeToString() + _prefix(_DATA, len(data))
-    return [_prefix(_TENSORS, len(start) + len(data)), start, data]
+def framed(head: fetch_pb2.Tensor, pieces: list[Any], size: int) -> list[Any]:
+    """The parts of one entry of FetchResponse.tensors, whose data are `size` bytes in `pieces`."""
+    start = head.SerializeToString() + _prefix(_DATA, size)
+    return [_prefix(_TENSORS, len(start) + size), start, *pieces]
 
 
 def serialized_upload(piece: dataset_pb2.UploadRequest | bytes) -> bytes:
@@ -48,14 +48,32 @@ class UploadPiece(NamedTuple):
         return cls(request, memoryview(request.data))
 
 
-def serialized_put(head: live_pb2.PutRequest, tokens: memoryview) -> bytes:
-    """A piece of a put, which has these tokens beside the fields of `head`."""
-    return b"".join([head.SerializeToString(), _prefix(_PUT_TOKENS, len(tokens)), tokens])
+def serialized_put(head: live_pb2.PutRequest, tokens: memoryview, *, whole: bool) -> bytes:
+    """A piece of a put, which has these tokens beside the fields of `head`.
+
+    If it is the `whole` put, this gives the request of PutAtOnce or PutEach that holds it.
+    """
+    start = head.SerializeToString() + _prefix(_PUT_TOKENS, len(tokens))
+    around = _prefix(_WHOLE_PUT, len(start) + len(tokens)) if whole else b""
+    return b"".join([around, start, tokens])
 
 
-def serialized_whole_put(piece: bytes) -> bytes:
-    """The request of a PutAtOnce, from the put's only piece."""
-    return _prefix(_WHOLE_PUT, len(piece)) + piece
+class WholePut(NamedTuple):
+    """A request of PutAtOnce or PutEach, as the server reads it. `put` lacks its `tokens`."""
+
+    put: live_pb2.PutRequest
+    tokens: memoryview
+
+    @classmethod
+    def parse(cls, message: bytes) -> "WholePut":
+        """Leaves the tokens where they arrived, if the message holds only the put."""
+        with contextlib.suppress(IndexError, KeyError, ValueError):
+            others, [put] = _without(memoryview(message), _WHOLE_PUT)
+            rest, [tokens] = _without(put, _PUT_TOKENS)
+            if not others:
+                return cls(live_pb2.PutRequest.FromString(rest), tokens)
+        request = live_pb2.PutAtOnceRequest.FromString(message).put
+        return cls(request, memoryview(request.tokens))
 
 
 def _prefix(field: int, length: int) -> bytes:

@@ -32,7 +32,7 @@ class BareRows(NamedTuple):
         return cls(np.ascontiguousarray(ids, kind).reshape(-1), lengths)
 
     @classmethod
-    def received(cls, tokens: bytes, lengths: Sequence[int], narrow: bool) -> "BareRows":
+    def received(cls, tokens: memoryview, lengths: Sequence[int], narrow: bool) -> "BareRows":
         kind, counts = _NARROW_TYPE if narrow else TOKEN_TYPE, list(lengths)
         if sum(counts) * kind.itemsize != len(tokens):
             raise malformed("its row_lengths do not add up to its tokens")
