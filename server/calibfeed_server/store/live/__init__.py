@@ -5,7 +5,7 @@ They lie in `live/` of the cache folder or of the object store, which no evictio
     open/ID            the table's terms, as JSON. While it is there, so are the parts
     files/ID/NAME      the tokenizer: its copy for decoding, and its own files by their digests
     parts/ID/NUMBER    one put each, numbered from 0. The last may be the mark of the end
-    parts/ID/NUMBER.log  the puts from that number on, whose parts then only name it
+    parts/ID/N.log     puts from number N on, whose parts are markers; see `logs`, also for N.open
     sealed/ID-TABLE    the terms and all puts' keys and reports, once the parts have become TABLE
 
 A part is only ever created where none is, so the store itself orders the puts, and no ledger is

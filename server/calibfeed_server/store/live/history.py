@@ -1,5 +1,6 @@
 """What the shelf says of one live table. All calls block."""
 
+import errno
 import functools
 import itertools
 import json
@@ -73,6 +74,10 @@ class History:
     def draft(self, data: bytes) -> Draft:
         return self.shelf.draft(f"parts/{self.id}", data)
 
+    def would_log(self, draft: Draft) -> bool:
+        """Whether this part, if it came next, would go into a log. It does not block."""
+        return self._logs is not None and self._logs.would_log(draft)
+
     def add(self, number: int, draft: Draft) -> bool:
         """Makes a part the table's next one. False if another was first, or the table is gone."""
         logs = self._logs
@@ -106,9 +111,10 @@ class History:
             ahead, found = list(pool.map(self._part, range(listed))), []
             for number in itertools.count(first):
                 part = (ahead[number] if number < listed else None) or self._part(number)
-                # A later look leaves such a record alone, since its server is about to place it.
-                if not part and first == 0 and self._logs and self._logs.recover(number):
-                    part = self._part(number) if self._stays_open() else None
+                # A power cut ends all servers of a machine, so only a first read can meet its
+                # traces. Later, an entry without a marker is one that is about to get it.
+                if not part and first == 0:
+                    part = self._recovered(number, is_last=number >= listed)
                 if not part:
                     break
                 if isinstance(part, InLog) and self._logs:
@@ -117,6 +123,16 @@ class History:
             if len(found) < listed:
                 raise parts.damaged(part_name(self.id, len(found)))
             return list((pool.map if listed else map)(self._put, itertools.count(first), found))
+
+    def _recovered(self, number: int, *, is_last: bool) -> Put | InLog | None:
+        """The part of a put that lay in a log without a marker, if there is such a put."""
+        try:
+            found = self._logs and self._logs.recover(number)
+        except OSError as error:
+            if not (is_last and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+                raise
+            return None  # The puts before it can be read, and the next put or seal recovers it.
+        return self._part(number) if found and self._stays_open() else None
 
     def _part(self, number: int) -> Put | InLog | None:
         name = part_name(self.id, number)

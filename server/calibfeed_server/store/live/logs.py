@@ -1,15 +1,17 @@
 """Logs, which let a busy server store a put with one sync of the disk, where a new file takes two.
 
 A server that has added several puts in a row appends the next ones to a log, which no other ever
-writes to. A record there is a header, and then the bytes that the put's own file would have had.
-The put still has to win its number, with a part that only names the log. If another server has
-placed a part there first, the record is taken back and the log ends.
+writes to. An entry there is a header, and then the bytes that the put's own file would have had.
+The put still has to win its number, with a marker: a part that only names the log. Each marker is
+a hard link to the log's `.open` file. Another server that wants to add a put removes that file,
+which ends the log. An entry that gets no marker is taken back.
 
-Such a part is not synced, so a power cut may leave a whole record without it. Whoever starts to
-read the table, or wants that number, first copies the record into a file of its own.
+Markers are not synced, so a power cut may leave a whole entry without one. Whoever starts to read
+the table, or wants that number, first copies the entry into a part of its own.
 """
 
 import contextlib
+import errno
 import functools
 import os
 import struct
@@ -20,15 +22,18 @@ from calibfeed.contract.errors import CalibfeedError
 from calibfeed_server.store.live import parts
 from calibfeed_server.store.live.parts import InLog, Read, part_name
 from calibfeed_server.store.live.shelves import Draft, FolderShelf, create, write_durably
+from calibfeed_server.store.scratch import sync
 
 # For a larger put, a second sync is little beside its writing.
 MOST_LOGGED_BYTES = 2 * 1024**2
 # Starting a log takes four syncs, so servers that take turns at a table do better without.
 PUTS_BEFORE_A_LOG = 4
-# The parts of one log are links to one file, and some file systems allow only 1,024 of those.
-MOST_RECORDS = 1000
+# The markers of one log are links to one file, and some file systems allow only 1,024 of those.
+MOST_ENTRIES = 1000
 # The length of the put's bytes, and the CRC-32 of its part's name, begun from that length.
 _HEADER = struct.Struct("<II")
+# After another error, such as a network mount's time-out, a marker may yet appear.
+_SURE_FAILURES = (errno.EEXIST, errno.ENOENT, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMLINK)
 
 
 class _Span(NamedTuple):
@@ -46,77 +51,99 @@ class _Streak(NamedTuple):
     next_number: int
 
 
+_NO_STREAK = _Streak(0, 0)
+
+
 class Logs:
     """The logs of one live table. All calls block."""
 
     def __init__(self, shelf: FolderShelf, id: str) -> None:
         self._shelf, self._id = shelf, id
-        self._records: dict[tuple[int, int], _Span] = {}  # All that were seen, by log and number.
+        self._entries: dict[tuple[int, int], _Span] = {}  # All that were seen, by log and number.
         self._puts: dict[int, _Span] = {}  # Those that have won their numbers.
-        self._newest = -1  # The log of the last of those.
-        self._streak: _Streak | None = None
+        self._newest: int | None = None  # The log of the last of those.
+        self._scanned: dict[int, tuple[int, int]] = {}  # By log: the next number, and its offset.
+        self._streak = _NO_STREAK
+
+    def would_log(self, draft: Draft) -> bool:
+        return self._streak.length >= PUTS_BEFORE_A_LOG and len(draft.data) <= MOST_LOGGED_BYTES
 
     def add(self, number: int, draft: Draft) -> bool:
         """Adds a put in a log or as a file. False if its number is taken, or its table gone."""
-        streak, self._streak = self._streak, None  # Any failure ends it, and so the log.
-        count = streak.length if streak and streak.next_number == number else 0
-        if not count and self.recover(number):
-            return False
-        is_small = len(draft.data) <= MOST_LOGGED_BYTES
-        if is_small and count >= PUTS_BEFORE_A_LOG:
-            added = self._append(number, draft.data)
-        else:
-            added = draft.place(parts.file_name(number))
-        if added and is_small:
-            self._streak = _Streak(count + 1, number + 1)
-        return added
+        if not (self._streak.length and self._streak.next_number == number):
+            self._streak = _NO_STREAK
+            self._end_newest()
+            if self.recover(number):
+                return False
+        streak = _NO_STREAK  # Any failure ends the streak, and so the log.
+        try:
+            if self.would_log(draft):
+                added = self._append(number, draft.data)
+            else:
+                added = draft.place(parts.file_name(number))
+            if added and len(draft.data) <= MOST_LOGGED_BYTES:
+                streak = _Streak(self._streak.length + 1, number + 1)
+            return added
+        finally:
+            self._streak = streak
+
+    def _end_newest(self) -> None:
+        """Without this, a server that logs without a pause would win every number."""
+        if self._newest is not None:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._open_path(self._newest))
 
     def _append(self, number: int, data: bytes) -> bool:
         before = self._puts.get(number - 1)
         log, end = (before.log, before.stop) if before else (number, 0)
-        if number - log >= MOST_RECORDS:
+        if number - log >= MOST_ENTRIES:
             log, end = number, 0
-        record = _HEADER.pack(len(data), self._stamp(number, len(data))) + data
+        entry = _HEADER.pack(len(data), self._stamp(number, len(data))) + data
         try:
-            won = self._go_on(log, number, record) if end else self._begin(number, record)
+            won = self._go_on(log, number, entry) if end else self._begin(number, entry)
         except OSError as error:
-            self._take_back(log, number, end)
+            if error.errno in _SURE_FAILURES:
+                self._take_back(log, number, end)
             if not isinstance(error, FileExistsError | FileNotFoundError):
                 raise
             return False
         if won:
-            self._won(number, _Span(log, end + _HEADER.size, end + len(record)))
+            self._won(number, _Span(log, end + _HEADER.size, end + len(entry)))
         return won
 
-    def _begin(self, number: int, record: bytes) -> bool:
-        """Starts a log. Its first part is synced, so that the log is found after a power cut."""
-        marker = parts.encode_marker(InLog(number))
-        return create(self._shelf, self._log_name(number), record) and create(
-            self._shelf, part_name(self._id, number), marker
-        )
+    def _begin(self, number: int, entry: bytes) -> bool:
+        """Starts a log. Its first marker is synced, so that the log is found after a power cut."""
+        name, marker = part_name(self._id, number), parts.encode_marker(InLog(number))
+        if not create(self._shelf, self._log_name(number), entry):
+            return False
+        write_durably(self._open_path(number), marker, os.O_CREAT | os.O_EXCL)
+        os.link(self._open_path(number), self._shelf.path(name))
+        self._shelf.settle(name.rpartition("/")[0])
+        return True
 
-    def _go_on(self, log: int, number: int, record: bytes) -> bool:
+    def _go_on(self, log: int, number: int, entry: bytes) -> bool:
         path = self._shelf.path
-        write_durably(path(self._log_name(log)), record, os.O_APPEND)
-        os.link(path(part_name(self._id, log)), path(part_name(self._id, number)))
+        write_durably(path(self._log_name(log)), entry, os.O_APPEND)
+        os.link(self._open_path(log), path(part_name(self._id, number)))
         return True
 
     def _take_back(self, log: int, number: int, end: int) -> None:
-        """Removes a record. A network mount can report an error for a link that it has made."""
+        """Removes an entry. A network mount can report an error for a link that it has made."""
         with contextlib.suppress(OSError, CalibfeedError):
             name = part_name(self._id, number)
             if parts.read_part(functools.partial(self._shelf.read, name), name) != InLog(log):
-                os.truncate(self._shelf.path(self._log_name(log)), end)
+                os.truncate(path := self._shelf.path(self._log_name(log)), end)
+                sync(path)
 
     def note(self, number: int, marker: InLog) -> None:
-        """Finds the record of a put whose part names a log."""
+        """Finds the entry of a put whose part names a log."""
         if (span := self._find(marker.log, number)) is None:
             raise parts.damaged(self._log_name(marker.log))
         self._won(number, span)
 
     def _won(self, number: int, span: _Span) -> None:
-        self._puts[number] = self._records[span.log, number] = span
-        self._newest = max(self._newest, span.log)
+        self._puts[number] = self._entries[span.log, number] = span
+        self._newest = max(self._newest or 0, span.log)
 
     def place_of(self, number: int) -> tuple[Read, str] | None:
         """What reads a known put, and the name of its log. None if it is not in one."""
@@ -124,22 +151,23 @@ class Logs:
         return span and (functools.partial(self._read, span), self._log_name(span.log))
 
     def recover(self, number: int) -> bool:
-        """Gives the next number a part, if a log has a whole record for it. True if it has."""
-        if not (span := self._find(self._newest, number) if self._newest >= 0 else None):
+        """Copies a whole entry that lacks its marker. True if a log shows the number as taken."""
+        if self._newest is None or not (span := self._find(self._newest, number)):
             return False
+        if self._shelf.has(name := part_name(self._id, number)):
+            return True
         if not parts.is_whole(data := self._read(span, None) or b""):
             return False
-        create(self._shelf, part_name(self._id, number), data)
+        create(self._shelf, name, data)
         return True
 
     def _find(self, log: int, number: int) -> _Span | None:
-        if (log, number) not in self._records:
-            before = self._records.get((log, number - 1))
-            self._scan(log, *((number, before.stop) if before else (log, 0)))
-        return self._records.get((log, number))
+        if (log, number) not in self._entries:
+            self._scan(log, *self._scanned.get(log, (log, 0)))
+        return self._entries.get((log, number))
 
     def _scan(self, log: int, number: int, offset: int) -> None:
-        """Notes the records from this one on, as far as their headers are whole."""
+        """Notes the entries from this one on, as far as their headers are whole."""
         path = self._shelf.path(self._log_name(log))
         with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
             while len(header := os.pread(file.fileno(), _HEADER.size, offset)) == _HEADER.size:
@@ -147,8 +175,9 @@ class Logs:
                 if stamp != self._stamp(number, length):
                     return
                 start, offset = offset + _HEADER.size, offset + _HEADER.size + length
-                self._records[log, number] = _Span(log, start, offset)
+                self._entries[log, number] = _Span(log, start, offset)
                 number += 1
+                self._scanned[log] = number, offset
 
     def _read(self, span: _Span, last: int | None) -> bytes | None:
         start = span.start if last is None else max(span.start, span.stop - last)
@@ -160,6 +189,9 @@ class Logs:
 
     def _stamp(self, number: int, length: int) -> int:
         return zlib.crc32(part_name(self._id, number).encode(), length)
+
+    def _open_path(self, log: int) -> str:
+        return self._shelf.path(f"{part_name(self._id, log)}.open")
 
     def _log_name(self, log: int) -> str:
         return f"{part_name(self._id, log)}.log"

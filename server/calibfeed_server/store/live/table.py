@@ -7,9 +7,12 @@ from typing import Any
 
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed_server.store.live.history import History, News, Terms
-from calibfeed_server.store.live.logs import MOST_LOGGED_BYTES
 from calibfeed_server.store.live.parts import Put, encode_part
 from calibfeed_server.store.live.wakeups import Wakeups
+
+# Puts are added one at a time, and each is written and placed in a single trip to a thread. Beyond
+# so many under way, those that get a file of their own are written side by side while they wait.
+_MOST_WRITTEN_IN_TURN = 2
 
 
 class LiveTable:
@@ -45,6 +48,7 @@ class LiveTable:
         self._wakeups = wakeups
         self._in_thread = in_thread
         self._turn = asyncio.Lock()
+        self._adding = 0
         self._stale = False
         self._waiting: dict[asyncio.Future[bool], int] = {}  # With the rows that each reader needs.
 
@@ -102,8 +106,9 @@ class LiveTable:
             return False
         self.refuse_if_ended()
         draft = self.history.draft(data)
+        self._adding += 1
         try:
-            if len(data) > MOST_LOGGED_BYTES:  # Large puts use the disk side by side.
+            if self._adding > _MOST_WRITTEN_IN_TURN and not self.history.would_log(draft):
                 await self._in_thread(draft.prepare)
             async with self._turn:
                 while not is_done():
@@ -114,11 +119,12 @@ class LiveTable:
                         added(number)
                         break
                     await self._catch_up()
-                    if self.puts[number : number + 1] == [put]:  # Another server has placed it.
-                        break
+                    if self.puts[number : number + 1] == [put]:
+                        break  # Another server has copied it from our log into a part.
                 else:
                     return False
         finally:
+            self._adding -= 1
             draft.discard()
         # Only if telling other servers has to wait, this server's readers are woken ahead of it.
         early = asyncio.get_running_loop().call_soon(self._notify)

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import random
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -73,23 +74,35 @@ def log_numbers(folder):
     return sorted(int(path.stem) for path in folder.glob("*.log"))
 
 
-def before_link(monkeypatch, number, action):
-    """Runs `action` once, when a record has been written and is about to win this number."""
+@pytest.fixture
+def before_link(monkeypatch):
+    """Runs `action` once, when an entry has been written and is about to win this number."""
     real = os.link
 
-    def link(source, target):
-        if target.endswith(parts.file_name(number)):
-            monkeypatch.setattr(os, "link", real)
-            action(lambda: real(source, target))
-        real(source, target)
+    def arm(number, action):
+        def link(source, target):
+            if source.endswith(".open") and target.endswith(parts.file_name(number)):
+                monkeypatch.setattr(os, "link", real)
+                action(lambda: real(source, target))
+            real(source, target)
 
-    monkeypatch.setattr(os, "link", link)
+        monkeypatch.setattr(os, "link", link)
+
+    yield arm
+    assert os.link is real, "No entry was about to win that number."
+
+
+def failing(code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    return fail
 
 
 def test_a_log_begins_after_a_few_puts_and_ends_when_full_or_at_a_large_one(
     start, folder, monkeypatch
 ):
-    monkeypatch.setattr(logs, "MOST_RECORDS", 3)
+    monkeypatch.setattr(logs, "MOST_ENTRIES", 3)
     behind = start().put("first")
     busy = start().put(*keys(9)).put("large", repeats=logs.MOST_LOGGED_BYTES // 5)
     busy.put(*keys(5, "later"))
@@ -124,17 +137,17 @@ def test_puts_whose_parts_a_power_cut_took_are_all_there(start, folder, lost, fi
 
 
 @pytest.mark.parametrize("harm", ["cut in the header", "cut", "zeros", "zeros in the rows"])
-def test_a_record_that_a_power_cut_tore_was_never_put(start, folder, harm):
+def test_an_entry_that_a_power_cut_tore_was_never_put(start, folder, harm):
     busy, log = start().put(*keys(7)), folder / f"{parts.file_name(FIRST)}.log"
     whole = log.read_bytes()
     busy.put("torn")
     (folder / parts.file_name(7)).unlink()
-    record = log.read_bytes()[len(whole) :]
+    entry = log.read_bytes()[len(whole) :]
     torn = {
-        "cut in the header": record[:5],
-        "cut": record[:-1],
-        "zeros": bytes(len(record)),
-        "zeros in the rows": record[:20] + bytes(9) + record[29:],
+        "cut in the header": entry[:5],
+        "cut": entry[:-1],
+        "zeros": bytes(len(entry)),
+        "zeros in the rows": entry[:20] + bytes(9) + entry[29:],
     }
     log.write_bytes(whole + torn[harm])
     assert start().put("next").keys() == start().keys() == [*keys(7), "next"]
@@ -170,38 +183,66 @@ def test_a_server_that_knows_no_logs_refuses_their_parts(start, monkeypatch):
         start()
 
 
-def test_a_put_that_a_full_disk_refused_does_not_appear_later(start, monkeypatch):
-    def full(link):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    busy = start().put(*keys(7))
-    before_link(monkeypatch, 7, full)
+@pytest.mark.parametrize("count", [FIRST, 7], ids=["a log's first", "a later one"])
+def test_a_put_that_a_full_disk_refused_does_not_appear_later(start, before_link, count):
+    busy = start().put(*keys(count))
+    before_link(count, failing(errno.ENOSPC))
     with pytest.raises(OSError, match="No space"):
         busy.put("refused")
-    assert start().keys() == keys(7)
-    assert busy.put("next").keys() == start().keys() == [*keys(7), "next"]
+    assert start().keys() == keys(count)
+    assert busy.put(*keys(6, "n")).keys() == start().keys() == [*keys(count), *keys(6, "n")]
 
 
-def test_a_link_that_was_made_but_reported_as_failed_keeps_its_record(start, monkeypatch):
+def test_a_link_that_timed_out_and_lands_later_finds_its_entry(start, before_link):
+    busy, links = start().put(*keys(7)), []
+    before_link(7, lambda link: links.append(link) or failing(errno.ETIMEDOUT)())
+    with pytest.raises(TimeoutError):
+        busy.put("late")
+    links[0]()
+    assert start().keys() == [*keys(7), "late"]
+
+
+def test_a_table_can_be_read_while_the_disk_has_no_room_to_recover_a_put(
+    start, folder, monkeypatch
+):
+    start().put(*keys(7))
+    (folder / parts.file_name(6)).unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", failing(errno.ENOSPC))
+        assert (new := start()).keys() == keys(6)
+    assert new.put("next").keys() == [*keys(7), "next"]
+
+
+def test_a_server_that_wants_to_put_ends_the_log_of_a_busy_one(start, folder):
     busy = start().put(*keys(7))
-    before_link(monkeypatch, 7, lambda link: link())
+    behind = start()
+    busy.put("ahead")
+    assert not behind.history.add(7, behind.history.draft(encode_part(*part_of("other"))))
+    busy.put("after")
+    assert (folder / parts.file_name(8)).read_bytes() == encode_part(*part_of("after"))
+    assert behind.put("other").keys() == [*keys(7), "ahead", "after", "other"]
+
+
+def test_a_link_that_was_made_but_reported_as_failed_keeps_its_entry(start, before_link):
+    busy = start().put(*keys(7))
+    before_link(7, lambda link: link())
     assert busy.put("once", "next").keys() == start().keys() == [*keys(7), "once", "next"]
 
 
-def test_a_put_that_another_server_placed_counts_as_added(start, tmp_path, monkeypatch):
+def test_a_put_that_another_server_placed_counts_as_added(start, tmp_path, before_link):
     async def add_all():
         history, wakeups = History(FolderShelf(tmp_path), ID), PipeWakeups(tmp_path)
         table = LiveTable(history, {"created": 0}, wakeups, asyncio.to_thread)
         return [await table.add(*part_of(key), lambda: None) for key in keys(9)]
 
-    before_link(monkeypatch, 7, lambda link: start())
+    before_link(7, lambda link: start())
     assert asyncio.run(add_all()) == [True] * 9
     assert start().keys() == keys(9)
 
 
 def test_a_put_into_a_log_after_the_table_is_gone_leaves_nothing(start, folder):
     busy = start().put(*keys(7))
-    start().history.clear()
+    (folder.parents[1] / "open" / ID).unlink()  # The first step of `rm`, and of a seal's last.
     assert not busy.history.add(7, busy.history.draft(encode_part(*part_of("late"))))
     assert not folder.exists()
 
@@ -211,14 +252,14 @@ def test_servers_that_race_agree_on_one_order_with_each_put_once(start, folder):
         server, rng = start(), random.Random(name)
         for key in keys(150, name):
             server.put(key)
-            if rng.random() < 0.03:
-                server = start()
+            if rng.random() < 0.1:  # The others have a log going when this one comes back.
+                time.sleep(0.03)
+                server = rng.choice([start, lambda same=server: same])()
         return server
 
     with ThreadPoolExecutor() as threads:
         servers = list(threads.map(write, "abc"))
-    order = start().put(*keys(FIRST + 1)).keys()
-    assert log_numbers(folder)
+    order = start().keys()
     for name, server in zip("abc", servers, strict=True):
         assert server.keys() == order
         assert [key for key in order if key[0] == name] == keys(150, name)
