@@ -2,9 +2,11 @@
 
 import contextlib
 import math
+import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +16,11 @@ from calibfeed.v1.live_pb2 import PutResponse
 # Puts that follow one another within this time share a call, which ends after such a pause.
 BUSY_SECONDS = 0.25
 
+# A forked child must not even free its parent's calls, so it keeps them all.
+_calls: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_inherited: list[Any] = []
+os.register_at_fork(after_in_child=lambda: _inherited.extend(_calls))
+
 
 class _SharedCall:
     def __init__(self, stub: Any, metadata: Any) -> None:
@@ -21,6 +28,7 @@ class _SharedCall:
         self._waiting: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._call = stub.PutEach(_until_a_pause(self._waiting), metadata=metadata)
         never_free_at_exit(self._call)
+        _calls.add(self._call)
 
     def send(self, message: bytes) -> PutResponse | None:
         """The server's answer, or None if the call ended before the put was read."""

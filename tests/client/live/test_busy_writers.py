@@ -64,6 +64,16 @@ def test_a_put_that_finds_the_call_ended_by_a_pause_is_sent_again(client, monkey
     assert put_each(open_writer(client), range(7)) == [(n, False) for n in range(7)]
 
 
+def test_a_pause_ends_the_call_so_that_an_idle_writer_holds_up_no_drain(start_server, monkeypatch):
+    server = start_server(drain_seconds=3600)
+    writer = open_writer(Client(server.address))
+    monkeypatch.setattr(sender, "BUSY_SECONDS", 1)
+    while writer._sender._shared is None:
+        writer.put(numbered(0, 1))
+    assert next(writer._sender._shared._call, "ended") == "ended"
+    assert server.stop() == 0
+
+
 def test_a_busy_writer_goes_on_after_its_client_was_closed_or_its_server_killed(start_server):
     server = start_server()
     writer = open_writer(client := Client(server.address, timeout=120))
@@ -88,17 +98,19 @@ def test_a_busy_writer_does_not_hold_up_a_drain(server, start_server):
     assert stopped.result()[0] == 0
 
 
-def test_threads_that_share_a_writer_get_their_own_answers(client):
+def test_threads_that_share_a_writer_get_their_own_answers(client, shared_calls):
     writer = open_writer(client)
     with ThreadPoolExecutor(4) as threads:
         rows = list(threads.map(lambda count: writer.put(numbered(0, count)).rows, range(1, 25)))
-    assert rows == list(range(1, 25))
+    assert (rows, bool(shared_calls)) == (list(range(1, 25)), True)
 
 
 def test_a_program_may_end_just_after_its_last_put(server, client):
     name = open_writer(client).name
-    code = f"""import calibfeed
+    code = f"""import calibfeed, calibfeed.live.sender
+calibfeed.live.sender.BUSY_SECONDS = 30
 writer = calibfeed.Client({server.address!r}).writer({name!r})
-for _ in range(6): writer.put([{{"input_ids": [7]}}])"""
+for _ in range(6): writer.put([{{"input_ids": [7]}}])
+assert writer._sender._shared"""
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120)
     assert (ended.returncode, ended.stderr, client.dataset(name).num_rows) == (0, b"", 6)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
+from calibfeed.contract.wire import framing
 from calibfeed.contract.wire.framing import WholePut
 from calibfeed.live.records import put_messages
 from calibfeed.v1.live_pb2 import PutAtOnceRequest
@@ -47,3 +48,14 @@ def test_a_whole_put_that_is_cut_off_is_refused():
     for size in (1, 2, 5, len(message) - 1):
         with pytest.raises(DecodeError):
             WholePut.parse(message[:size])
+
+
+def test_endless_numbers_and_countless_fields_are_left_to_protobuf():
+    with pytest.raises(ValueError, match="too long"):
+        framing._varint(memoryview(b"\xff" * 11), 0)
+    with pytest.raises(DecodeError):
+        WholePut.parse(b"\xff" * 1000)
+    # Were its fields walked here, the tokens would be a view of the message.
+    fields = b"\x30\x01" * 50 + b"\x2a\x02ab"
+    put, tokens = WholePut.parse(message := bytes([10, len(fields)]) + fields)
+    assert (len(put.row_lengths), bytes(tokens), tokens.obj is message) == (50, b"ab", False)

@@ -1,6 +1,7 @@
 """The data of tensors, uploads and puts, framed by hand: protobuf would copy it five times."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ _WHOLE_PUT = live_pb2.PutAtOnceRequest.PUT_FIELD_NUMBER
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _LONGEST_PREFIX = 6  # A tag, and a length of 32 bits.
+_LONGEST_VARINT_BITS = 70
+# A caller's message with more fields is left to protobuf, which is far faster over many.
+_MOST_PUT_FIELDS = 16
 
 
 def framed(head: fetch_pb2.Tensor, pieces: list[Any], size: int) -> list[Any]:
@@ -68,8 +72,8 @@ class WholePut(NamedTuple):
     def parse(cls, message: bytes) -> "WholePut":
         """Leaves the tokens where they arrived, if the message holds only the put."""
         with contextlib.suppress(IndexError, KeyError, ValueError):
-            others, [put] = _without(memoryview(message), _WHOLE_PUT)
-            rest, [tokens] = _without(put, _PUT_TOKENS)
+            others, [put] = _without(memoryview(message), _WHOLE_PUT, _MOST_PUT_FIELDS)
+            rest, [tokens] = _without(put, _PUT_TOKENS, _MOST_PUT_FIELDS)
             if not others:
                 return cls(live_pb2.PutRequest.FromString(rest), tokens)
         request = live_pb2.PutAtOnceRequest.FromString(message).put
@@ -103,10 +107,16 @@ class Received:
         return cls(fetch_pb2.FetchResponse.FromString(rest), tensors)
 
 
-def _without(message: memoryview, field: int) -> tuple[bytes, list[memoryview]]:
+def _without(
+    message: memoryview, field: int, most_fields: float = math.inf
+) -> tuple[bytes, list[memoryview]]:
     """The message without a length-delimited field, and that field's values."""
-    rest, values, end = [], [], 0
+    rest: list[memoryview] = []
+    values: list[memoryview] = []
+    end = 0
     while (start := end) < len(message):
+        if len(rest) + len(values) >= most_fields:
+            raise ValueError("The message has too many fields.")
         tag, value = _varint(message, start)
         if tag & 7 == _DELIMITED:
             length, value = _varint(message, value)
@@ -129,4 +139,6 @@ def _varint(message: memoryview, at: int) -> tuple[int, int]:
     while message[at] > 0x7F:
         number |= (message[at] & 0x7F) << shift
         at, shift = at + 1, shift + 7
+        if shift == _LONGEST_VARINT_BITS:
+            raise ValueError("A number in the message is too long.")
     return number | message[at] << shift, at + 1
