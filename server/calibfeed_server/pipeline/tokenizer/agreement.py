@@ -71,6 +71,7 @@ class Agreement:
         trials = [f"a{c}b {c}{c}A1{c}2.{c}'s  {c}\nz\n" for c in map(chr, codes)]
         starts = range(0, len(trials), _JOINED_TRIALS)
         texts = ["".join(trials[start : start + _JOINED_TRIALS]) for start in starts]
+        texts += [f"a  {c}\n" for c in map(chr, codes) if c.isspace()]  # A text's end may differ.
         if (rows := self.rows(texts)) is not None and self._is_reference(texts, rows):
             self._verdicts[codes] = Verdict.SAME
         elif len(codes) == 1:

@@ -35,7 +35,7 @@ def only_texts(records: list[bytes], settings: Settings) -> list[str] | None:
 
 
 def parse_strict(data: bytes, settings: Settings) -> Any:
-    """A record straight from its bytes. None if `parse_json` must read it, or explain it."""
+    """A record straight from its bytes. None, also for a null, leaves it to `parse_json`."""
     try:
         value = msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
