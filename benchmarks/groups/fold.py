@@ -23,7 +23,7 @@ from calibfeed_server.runtime.settings import MIB, Settings
 from calibfeed_server.sources.records import from_records
 from calibfeed_server.store.table import TABLE_FILE, Table
 
-_DOCUMENTS = 2000
+_DOCUMENTS = 10_000
 
 
 class _Replay:
@@ -81,7 +81,7 @@ def measure(run: Run) -> Iterator[Row]:
         with _warm_scratch(run, data) as folder:
             theirs.values.append(millions / _write_and_hash(data, folder / "copy"))
     yield Row("The fold alone, on packed tokens, as it runs for Ray", ours[True], theirs, bound=0.5)
-    yield Row("The same without a second core for hashing", ours[False], theirs)
+    yield Row("The same without a second core to hash and write", ours[False], theirs)
 
 
 @contextlib.contextmanager

@@ -54,7 +54,7 @@ def build_table(
 ) -> Built:
     """Writes the table into `folder`. There is an input for each of the recipe's `all_sources`.
 
-    While `has_spare_core` says so, the table is hashed on a thread beside the fold.
+    While `has_spare_core` says so, the table is hashed and written on a thread beside the fold.
     """
     masked, packed = recipe.loss_mask is not None, has_tensors(recipe, tokenizer)
     with (

@@ -35,8 +35,9 @@ _LEAST_RECORDS = 8
 # The first chunks show a build's cost, so they are small. To save the fold its steps, they grow by
 # `CHUNK_BYTES` after every two chunks, up to this many times it.
 _LATER_SCALE = 2
-# Larger ones would be read ahead too far beyond a sample, but nothing is beyond a whole source.
-_WHOLE_SOURCE_SCALE = 4
+# Larger ones would be read too far beyond a sample, unless it is the whole source or has many rows.
+_LARGE_BUILD_SCALE = 4
+_MANY_ROWS = 16_384
 # A chunk of rows that the map downloads may be so many times as large.
 _MOST_REMOTE_SCALE = 64
 
@@ -122,7 +123,7 @@ def chunks(
     """
     read = number = remote_bytes = 0
     told, total = Notes(), None
-    largest = _WHOLE_SOURCE_SCALE if rows is None else _LATER_SCALE
+    largest = _LARGE_BUILD_SCALE if rows is None or rows >= _MANY_ROWS else _LATER_SCALE
     while True:
         # Whoever maps remote rows reads their row groups from the start, so these chunks grow.
         scale = min(max(remote_bytes // (4 * CHUNK_BYTES), 1), _MOST_REMOTE_SCALE)

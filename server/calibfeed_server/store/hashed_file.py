@@ -9,17 +9,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-# When a write returns, at most this waits to be hashed. It is about two of a table's batches.
-_MOST_UNHASHED_BYTES = 10 * 1024**2
+# When a write returns, at most this waits for the thread. It is about two of a table's batches.
+_MOST_WAITING_BYTES = 10 * 1024**2
 
 
 class HashedFile(io.BufferedWriter):
     def __init__(self, path: Path, has_spare_core: Callable[[], bool] = lambda: False) -> None:
-        """While there is a spare core, a thread hashes. So what was written must not be changed."""
+        """While there is a spare core, a thread hashes and writes.
+
+        So what was given to `write` must not be changed, and an error may come from a later call.
+        """
         self._hash = hashlib.sha256()
+        self._size = 0
         self._has_spare_core = has_spare_core
-        self._hasher = ThreadPoolExecutor(1)
-        self._unhashed: collections.deque[tuple[Future[None], int]] = collections.deque()
+        self._storing = ThreadPoolExecutor(1)
+        self._waiting: collections.deque[tuple[Future[None], int]] = collections.deque()
         self._disk = ThreadPoolExecutor(1)
         self._syncing: Future[None] | None = None
         super().__init__(io.FileIO(path, "w"))
@@ -27,22 +31,31 @@ class HashedFile(io.BufferedWriter):
     @property
     def digest(self) -> str:
         """The SHA-256 of all that was written."""
-        self._await_hashing(0)
+        self._catch_up()
         return self._hash.hexdigest()
 
-    def write(self, data: Any) -> int:
-        if self._has_spare_core():
-            self._unhashed.append((self._hasher.submit(self._hash.update, data), len(data)))
-            written = super().write(data)
-            self._await_hashing(_MOST_UNHASHED_BYTES)
-            return written
-        self._await_hashing(0)
-        self._hash.update(data)
-        return super().write(data)
+    def tell(self) -> int:
+        return self._size
 
-    def _await_hashing(self, most_left: int) -> None:
-        while sum(size for _, size in self._unhashed) > most_left:
-            self._unhashed.popleft()[0].result()
+    def write(self, data: Any) -> int:
+        size = memoryview(data).nbytes
+        if self._has_spare_core():
+            self._waiting.append((self._storing.submit(self._store, data), size))
+            self._catch_up(_MOST_WAITING_BYTES)
+        else:
+            self._catch_up()
+            self._store(data)
+        self._size += size
+        return size
+
+    def _store(self, data: Any) -> None:
+        self._hash.update(data)
+        super().write(data)
+
+    def _catch_up(self, most_left: int = 0) -> None:
+        """Waits until the thread has at most so many bytes left, and raises any error of its."""
+        while sum(size for _, size in self._waiting) > most_left:
+            self._waiting.popleft()[0].result()
 
     def start_syncing(self) -> None:
         """Has the disk take what was written, unless it is busy, so that a last sync is short."""
@@ -52,10 +65,11 @@ class HashedFile(io.BufferedWriter):
 
     def close(self) -> None:
         try:
+            self._catch_up()
             self._finish_syncing()
         finally:
+            self._storing.shutdown()
             self._disk.shutdown()
-            self._hasher.shutdown()
             super().close()
 
     def _finish_syncing(self) -> None:

@@ -62,7 +62,7 @@ from calibfeed_server.store import manifest, table
 from calibfeed_server.store.local import uploads
 from calibfeed_server.pipeline import plan
 # Small chunks give a small file enough points at which to die.
-plan._LATER_SCALE = plan._WHOLE_SOURCE_SCALE = 1
+plan._LATER_SCALE = plan._LARGE_BUILD_SCALE = 1
 before(uploads.Incoming, "store", "upload")
 before(uploads.Incoming, "commit", "upload")
 before(uploads.Uploads, "adopt", "upload")

@@ -26,7 +26,8 @@ def test_the_first_chunk_is_as_long_as_the_table_and_later_ones_grow():
 
 
 def test_large_records_make_short_chunks_that_grow_to_a_bound():
-    assert sizes(["a" * 200_000] * 68, None) == [3, 3, 6, 6, 8, 8, 11, 11, 11, 1]
+    for rows in (None, 16_384):
+        assert sizes(["a" * 200_000] * 68, rows) == [3, 3, 6, 6, 8, 8, 11, 11, 11, 1]
     assert sizes(["a" * 200_000] * 37, 100) == [3, 3, 6, 6, 6, 6, 6, 1]
 
 

@@ -5,9 +5,12 @@ import random
 import threading
 import time
 
+import numpy as np
 import pytest
 
+from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store.hashed_file import HashedFile
+from calibfeed_server.store.table import Row, TableWriter
 
 
 def test_the_digest_is_that_of_the_file(tmp_path):
@@ -43,6 +46,25 @@ def test_a_spare_core_hashes_in_order_and_falls_little_behind(tmp_path, monkeypa
             assert file.tell() - slow.size <= 10 * 1024**2
     assert file.digest == hashlib.new("sha256", (tmp_path / "file").read_bytes()).hexdigest()
     assert len(slow.threads) == 2
+
+
+@pytest.mark.parametrize("pieces", [1, 20])
+def test_a_full_disk_on_the_spare_core_fails_the_file(pieces):
+    with pytest.raises(OSError) as raised, HashedFile("/dev/full", lambda: True) as file:
+        for _ in range(pieces):
+            file.write(bytes(1024**2))
+    assert (raised.value.errno, file.closed) == (errno.ENOSPC, True)
+
+
+def test_a_table_has_the_same_bytes_with_a_spare_core(tmp_path):
+    ids, digests = np.arange(300_000, dtype=np.int32), set()
+    for spare in (False, True):
+        path = tmp_path / str(spare)
+        with TableWriter(path, Settings(), loss_mask=False, has_spare_core=spare.__bool__) as table:
+            for row in range(30):
+                table.append(Row(ids + row, 0, [len(ids)], [0], [row]))
+        digests |= {table.digest, hashlib.sha256(path.read_bytes()).hexdigest()}
+    assert len(digests) == 1
 
 
 def test_a_sync_that_fails_in_the_background_fails_the_file(tmp_path, monkeypatch):
