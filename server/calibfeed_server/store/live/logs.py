@@ -1,7 +1,9 @@
 """Logs, which let a busy server store a put with one sync of the disk, where a new file takes two.
 
 A server that has added several puts in a row appends the next ones to a log, which no other ever
-writes to. An entry there is a header, and then the bytes that the put's own file would have had.
+writes to. An entry there is a header, the bytes that the put's own file would have had, and zeros
+up to the next multiple of 4,096 bytes.
+
 The put still has to win its number, with a marker: a part that only names the log. Each marker is
 a hard link to the log's `.open` file. Another server that wants to add a put removes that file,
 which ends the log. An entry that gets no marker is taken back.
@@ -20,8 +22,14 @@ from typing import NamedTuple
 
 from calibfeed.contract.errors import CalibfeedError
 from calibfeed_server.store.live import parts
+from calibfeed_server.store.live.durable_writes import (
+    in_blocks,
+    padded,
+    write_blocks,
+    write_durably,
+)
 from calibfeed_server.store.live.parts import InLog, Read, part_name
-from calibfeed_server.store.live.shelves import Draft, FolderShelf, create, write_durably
+from calibfeed_server.store.live.shelves import Draft, FolderShelf, create
 from calibfeed_server.store.scratch import sync
 
 # For a larger put, a second sync is little beside its writing.
@@ -95,12 +103,12 @@ class Logs:
 
     def _append(self, number: int, data: bytes) -> bool:
         before = self._puts.get(number - 1)
-        log, end = (before.log, before.stop) if before else (number, 0)
+        log, end = (before.log, padded(before.stop)) if before else (number, 0)
         if number - log >= MOST_ENTRIES:
             log, end = number, 0
-        entry = _HEADER.pack(len(data), self._stamp(number, len(data))) + data
+        entry = in_blocks(_HEADER.pack(len(data), self._stamp(number, len(data))), data)
         try:
-            won = self._go_on(log, number, entry) if end else self._begin(number, entry)
+            won = self._go_on(log, number, entry, end) if end else self._begin(number, bytes(entry))
         except OSError as error:
             if error.errno in _SURE_FAILURES:
                 self._take_back(log, number, end)
@@ -108,7 +116,8 @@ class Logs:
                 raise
             return False
         if won:
-            self._won(number, _Span(log, end + _HEADER.size, end + len(entry)))
+            start = end + _HEADER.size
+            self._won(number, _Span(log, start, start + len(data)))
         return won
 
     def _begin(self, number: int, entry: bytes) -> bool:
@@ -121,9 +130,9 @@ class Logs:
         self._shelf.settle(name.rpartition("/")[0])
         return True
 
-    def _go_on(self, log: int, number: int, entry: bytes) -> bool:
+    def _go_on(self, log: int, number: int, entry: memoryview, end: int) -> bool:
         path = self._shelf.path
-        write_durably(path(self._log_name(log)), entry, os.O_APPEND)
+        write_blocks(path(self._log_name(log)), entry, end)
         os.link(self._open_path(log), path(part_name(self._id, number)))
         return True
 
@@ -174,9 +183,9 @@ class Logs:
                 length, stamp = _HEADER.unpack(header)
                 if stamp != self._stamp(number, length):
                     return
-                start, offset = offset + _HEADER.size, offset + _HEADER.size + length
-                self._entries[log, number] = _Span(log, start, offset)
-                number += 1
+                start = offset + _HEADER.size
+                self._entries[log, number] = _Span(log, start, start + length)
+                number, offset = number + 1, padded(start + length)
                 self._scanned[log] = number, offset
 
     def _read(self, span: _Span, last: int | None) -> bytes | None:

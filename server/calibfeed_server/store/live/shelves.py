@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from calibfeed.contract.errors import NotFound
-from calibfeed_server.store import locks
+from calibfeed_server.store.live.durable_writes import write_durably
 from calibfeed_server.store.replicated.object_store import ObjectStore
 from calibfeed_server.store.scratch import sync
 
@@ -103,14 +103,6 @@ class _DraftFile:
             self._path = None
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
-
-
-def write_durably(path: str, data: bytes, flags: int) -> None:
-    """Writes and syncs a file, in fewer system calls than a file object makes."""
-    with locks.opened(path, os.O_WRONLY | os.O_SYNC | flags) as file:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[os.write(file, rest) :]
 
 
 @dataclass(frozen=True)

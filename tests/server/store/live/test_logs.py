@@ -2,16 +2,19 @@
 
 import asyncio
 import errno
+import itertools
 import os
 import random
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from fcntl import F_GETFL, fcntl
 
 import pytest
 
 from calibfeed import CalibfeedError, Client, InvalidRequest
 from calibfeed_server.store.live import logs, parts
+from calibfeed_server.store.live.durable_writes import BLOCK_BYTES
 from calibfeed_server.store.live.history import History
 from calibfeed_server.store.live.parts import Put, encode_part
 from calibfeed_server.store.live.shelves import FolderShelf
@@ -142,7 +145,7 @@ def test_an_entry_that_a_power_cut_tore_was_never_put(start, folder, harm):
     whole = log.read_bytes()
     busy.put("torn")
     (folder / parts.file_name(7)).unlink()
-    entry = log.read_bytes()[len(whole) :]
+    entry = log.read_bytes()[len(whole) :].rstrip(b"\0")
     torn = {
         "cut in the header": entry[:5],
         "cut": entry[:-1],
@@ -156,7 +159,7 @@ def test_an_entry_that_a_power_cut_tore_was_never_put(start, folder, harm):
 @pytest.mark.parametrize("harm", ["lose", "cut", "flip a header", "flip a description"])
 def test_a_damaged_log_is_an_error_that_names_it(start, folder, harm):
     start().put(*keys(7))
-    data = bytearray((log := folder / f"{parts.file_name(FIRST)}.log").read_bytes())
+    data = bytearray((log := folder / f"{parts.file_name(FIRST)}.log").read_bytes().rstrip(b"\0"))
     if harm == "lose":
         log.unlink()
     else:
@@ -193,6 +196,65 @@ def test_a_put_that_a_full_disk_refused_does_not_appear_later(start, before_link
     assert busy.put(*keys(6, "n")).keys() == start().keys() == [*keys(count), *keys(6, "n")]
 
 
+@pytest.mark.parametrize("room", [0, 100, BLOCK_BYTES, 2 * BLOCK_BYTES - 1])
+def test_an_entry_that_the_disk_took_only_in_part_is_taken_back(start, folder, monkeypatch, room):
+    """With the most room, all but the last zero behind the put is written."""
+    busy, log = start().put(*keys(7)), folder / f"{parts.file_name(FIRST)}.log"
+    before, real = log.read_bytes(), os.pwrite
+
+    def fill_the_disk(file, data, at):
+        with log.open("ab") as same:
+            same.write(data[:room])
+        monkeypatch.setattr(os, "pwrite", real)
+        failing(errno.ENOSPC)()
+
+    monkeypatch.setattr(os, "pwrite", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        busy.put("refused", repeats=BLOCK_BYTES // 6)
+    assert log.read_bytes() == before
+    assert busy.put("next").keys() == start().keys() == [*keys(7), "next"]
+
+
+@pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="needs direct writes")
+@pytest.mark.parametrize("refusing", ["open", "pwrite"])
+def test_a_file_system_that_refuses_direct_writes_gets_the_same_log(
+    start, folder, monkeypatch, refusing
+):
+    real_open, real_pwrite, refused = os.open, os.pwrite, []
+
+    def refuse(flags):
+        if flags & os.O_DIRECT:
+            refused.append(flags)
+            failing(errno.EINVAL)()
+
+    stand_ins = {
+        "open": lambda path, flags, *rest: refuse(flags) or real_open(path, flags, *rest),
+        "pwrite": lambda file, *rest: refuse(fcntl(file, F_GETFL)) or real_pwrite(file, *rest),
+    }
+    monkeypatch.setattr(os, refusing, stand_ins[refusing])
+    start().put(*keys(FIRST + 3))
+    assert len(refused) == 2
+    assert log_numbers(folder) == [FIRST]
+    assert start().keys() == keys(FIRST + 3)
+
+
+@pytest.mark.parametrize("lost_markers", [False, True])
+def test_entries_that_end_just_before_at_or_after_a_block_are_found_again(
+    start, folder, lost_markers
+):
+    busy, names = start().put(*keys(FIRST + 1)), []
+    for name, repeats in itertools.product("abcdefgh", range(BLOCK_BYTES - 300, BLOCK_BYTES)):
+        size = 8 + len(encode_part(*part_of(name, repeats)))
+        if name not in names and size == BLOCK_BYTES - 1 + len(names) % 3:
+            names.append(name)
+            busy.put(name, repeats=repeats)
+    assert len(names) > 3
+    if lost_markers:
+        for number in range(FIRST + 1, len(busy.puts)):
+            (folder / parts.file_name(number)).unlink()
+    assert busy.keys() == start().keys() == [*keys(FIRST + 1), *names]
+
+
 def test_a_link_that_timed_out_and_lands_later_finds_its_entry(start, before_link):
     busy, links = start().put(*keys(7)), []
     before_link(7, lambda link: links.append(link) or failing(errno.ETIMEDOUT)())
@@ -208,7 +270,7 @@ def test_a_table_can_be_read_while_the_disk_has_no_room_to_recover_a_put(
     start().put(*keys(7))
     (folder / parts.file_name(6)).unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(os, "write", failing(errno.ENOSPC))
+        patch.setattr(os, "pwrite", failing(errno.ENOSPC))
         assert (new := start()).keys() == keys(6)
     assert new.put("next").keys() == [*keys(7), "next"]
 
