@@ -1,5 +1,6 @@
 """Live tables: producers and readers beside TransferQueue, a reader's wait, and many parts."""
 
+import contextlib
 import json
 import time
 from collections.abc import Iterator
@@ -19,26 +20,38 @@ _TIMED_PUTS = 10
 
 
 def measure(run: Run) -> Iterator[Row]:
-    # The first queue warms both sides up.
+    # The first queue warms each side up.
     job = {"puts": run.size(100), "queues": [f"queue-{n}" for n in range(1 + run.repeats)]}
-    with run.scratch() as folder:
-        with builds.ready_server(folder) as server:
-            side = program("with_live_table", job | {"server": server.address}, folder)
-            ours = _rates("calibfeed", side)
-            client = calibfeed.Client(server.address)
-            rows = [_waiting(client, run), _growing(client, run)]
-        relay = _rates("a bare relay", program("with_bare_relay", job | {"folder": folder}, folder))
-        other = None if run.quick else _rates("TransferQueue", _transfer_queue(job, folder))
+    with run.scratch() as folder, builds.ready_server(folder) as server:
+        sides = {
+            "calibfeed": program("with_live_table", job | {"server": server.address}, folder),
+            "a bare relay": program("with_bare_relay", job | {"folder": folder}, folder),
+        }
+        if not run.quick:
+            sides["TransferQueue"] = _transfer_queue(job, folder)
+        ours, relay, *peers = _rates(sides, run.repeats)
+        client = calibfeed.Client(server.address)
+        rows = [_waiting(client, run), _growing(client, run)]
+    other = peers[0] if peers else None
     yield Row("Two producers and two readers", ours, other, bound=5)
     yield Row("The same through gRPC and the disk alone", relay, other)
     yield from rows
 
 
-def _rates(name: str, side: Process) -> Figure:
-    with side:
-        rates = json.loads(side.line("result "))
-        side.wait()
-    return Figure(name, "M tokens/s", [rate / 1e6 for rate in rates[1:]])
+def _rates(sides: dict[str, Process], repeats: int) -> list[Figure]:
+    """The sides take turns, a queue at a time, so that the machine's drift reaches them alike."""
+    rates: dict[str, list[float]] = {name: [] for name in sides}
+    with contextlib.ExitStack() as stack:
+        for side in [stack.enter_context(side) for side in sides.values()]:
+            side.line("ready")
+        for _ in range(1 + repeats):
+            for name, side in sides.items():
+                side.tell()
+                rates[name].append(float(side.line("rate ")) / 1e6)
+                side.line("ready")
+        for side in sides.values():
+            side.wait()
+    return [Figure(name, "M tokens/s", own[1:]) for name, own in rates.items()]
 
 
 def _transfer_queue(job: dict[str, Any], folder: Path) -> Process:

@@ -3,8 +3,8 @@
 A side's module gives `Producer` and `Reader`. This needs only torch.
 """
 
-import json
 import multiprocessing
+import sys
 import time
 from typing import Any
 
@@ -19,11 +19,16 @@ def rows_of(producer: int) -> torch.Tensor:
     return torch.randint(100, 49_000, (ROWS, SEQ_LEN), generator=generator)
 
 
+def _await_turn(start: Any) -> None:
+    start.wait()  # Until all four are ready.
+    start.wait()  # Until the other sides have had their turns.
+
+
 def _produce(kind: Any, job: dict[str, Any], number: int, start: Any, _: Any) -> None:
     rows = rows_of(number)
     for queue in job["queues"]:
         producer = kind(job, queue)
-        start.wait()
+        _await_turn(start)
         for _ in range(job["puts"]):
             producer.put(rows)
 
@@ -31,14 +36,17 @@ def _produce(kind: Any, job: dict[str, Any], number: int, start: Any, _: Any) ->
 def _read(kind: Any, job: dict[str, Any], number: int, start: Any, done: Any) -> None:
     for queue in job["queues"]:
         reader = kind(job, queue, number)
-        start.wait()
+        _await_turn(start)
         # Each reads as many batches as one producer puts. The last column shows which rows came.
         ends = [reader.next()[:, -1].clone() for _ in range(job["puts"])]
         done.put((time.monotonic(), torch.cat(ends).tolist()))
 
 
 def measure(producer: Any, reader: Any, job: dict[str, Any]) -> None:
-    """Prints each queue's tokens a second, from the first put to the last batch."""
+    """Prints each queue's tokens a second, from the first put to the last batch.
+
+    Before each queue, it says that it is ready and waits for a line.
+    """
     context = multiprocessing.get_context("spawn")
     start, done = context.Barrier(2 * EACH + 1), context.Queue()
     processes = [
@@ -51,12 +59,15 @@ def measure(producer: Any, reader: Any, job: dict[str, Any]) -> None:
     expected = sorted(
         job["puts"] * [end for n in range(EACH) for end in rows_of(n)[:, -1].tolist()]
     )
-    rates = []
     for _ in job["queues"]:
+        start.wait(600)
+        print("ready", flush=True)
+        sys.stdin.readline()
         start.wait(600)
         began = time.monotonic()
         times, ends = zip(*(done.get(timeout=600) for _ in range(EACH)), strict=True)
         if sorted(end for each in ends for end in each) != expected:
             raise AssertionError("The readers did not get the rows that were put.")
-        rates.append(len(expected) * SEQ_LEN / (max(times) - began))
-    print("result", json.dumps(rates), flush=True)
+        print("rate", len(expected) * SEQ_LEN / (max(times) - began), flush=True)
+    print("ready", flush=True)
+    sys.stdin.readline()  # Ending takes time, which no other side is to pay for.
