@@ -135,14 +135,17 @@ class Putter:
         return added
 
 
-@contextlib.asynccontextmanager
-async def turn(settings: Settings, tools: BuildTools, table: LiveTable) -> AsyncIterator[None]:
+def turn(
+    settings: Settings, tools: BuildTools, table: LiveTable
+) -> contextlib.AbstractAsyncContextManager[None]:
     """Has replicas add parts one at a time. A race for a name in a bucket is safe, but slow."""
-    async with contextlib.AsyncExitStack() as stack:
-        if settings.store:
-            await stack.enter_async_context(table.line)
-            await stack.enter_async_context(tools.leases.hold(f"live-{table.id}", lambda: None))
-            await table.refresh()
+    return _leased(tools, table) if settings.store else contextlib.nullcontext()
+
+
+@contextlib.asynccontextmanager
+async def _leased(tools: BuildTools, table: LiveTable) -> AsyncIterator[None]:
+    async with table.line, tools.leases.hold(f"live-{table.id}", lambda: None):
+        await table.refresh()
         yield
 
 

@@ -49,6 +49,7 @@ class LiveTable:
         self._in_thread = in_thread
         self._turn = asyncio.Lock()
         self._adding = 0
+        self._tasks: set[asyncio.Task[None]] = set()
         self._stale = False
         self._waiting: dict[asyncio.Future[bool], int] = {}  # With the rows that each reader needs.
 
@@ -89,12 +90,34 @@ class LiveTable:
         `check` may refuse it, and sees the table as it is just before the put. `added` is
         told the put's number before any reader is.
         """
-        # Shielded, so that readers hear of a put whose caller has left.
-        adding = asyncio.ensure_future(self._add(put, encode_part(put, body), check, added))
-        answer = asyncio.shield(adding)
-        # After the shield's callback, so that the writer goes on while readers are being served.
-        adding.add_done_callback(lambda _: self._notify())
+        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+
+        def stored(number: int) -> None:
+            added(number)
+            # Before the next put gets its turn, since its thread would hold up this answer.
+            _end_wait(answer, True)
+
+        adding = self._add(put, encode_part(put, body), check, stored)
+        # A task of its own, so that readers hear of a put whose caller has left.
+        self._tasks.add(task := asyncio.create_task(self._tell_all(adding, answer)))
+        task.add_done_callback(self._tasks.discard)
         return await answer
+
+    async def _tell_all(self, adding: Awaitable[bool], answer: "asyncio.Future[bool]") -> None:
+        """Tells the writer how its put went, and then the readers here and on other servers.
+
+        The readers come a step later, so that the next put is being stored while they are served.
+        """
+        try:
+            is_new = await adding
+        except Exception as error:
+            if not answer.done():
+                answer.set_exception(error)
+            return
+        _end_wait(answer, is_new)
+        if is_new:
+            asyncio.get_running_loop().call_soon(self._notify)
+            await self._wakeups.announce(self.id)
 
     async def _add(
         self, put: Put, data: bytes, check: Callable[[], None], added: Callable[[int], None]
@@ -117,20 +140,14 @@ class LiveTable:
                     if await self._in_thread(self.history.add, number := len(self.puts), draft):
                         self._note(put)
                         added(number)
-                        break
+                        return True
                     await self._catch_up()
                     if self.puts[number : number + 1] == [put]:
-                        break  # Another server has copied it from our log into a part.
-                else:
-                    return False
+                        return True  # Another server has copied it from our log into a part.
+                return False
         finally:
             self._adding -= 1
             draft.discard()
-        # Only if telling other servers has to wait, this server's readers are woken ahead of it.
-        early = asyncio.get_running_loop().call_soon(self._notify)
-        await self._wakeups.announce(self.id)
-        early.cancel()
-        return True
 
     def refuse_if_ended(self) -> None:
         if self.ended:
@@ -184,6 +201,6 @@ class LiveTable:
         await self.refresh()
 
 
-def _end_wait(woken: "asyncio.Future[bool]", in_time: bool) -> None:
-    if not woken.done():
-        woken.set_result(in_time)
+def _end_wait(waiting: "asyncio.Future[bool]", result: bool) -> None:
+    if not waiting.done():
+        waiting.set_result(result)

@@ -71,16 +71,29 @@ def test_many_puts_at_once_through_two_servers_each_get_one_part_and_leave_no_dr
     assert sorted(names) == [f"{n:012}" for n in range(20)]
 
 
-def test_readers_do_not_wait_for_the_news_to_reach_other_servers(tmp_path, monkeypatch):
+def test_neither_writer_nor_readers_wait_for_the_news_to_reach_other_servers(tmp_path, monkeypatch):
     async def scenario():
-        table, told = opened(tmp_path, []), asyncio.Event()
-        monkeypatch.setattr(PipeWakeups, "announce", lambda *_: told.wait())
-        reading = asyncio.create_task(table.wait(1, 60))
-        putting = asyncio.create_task(put(table, "first", 1))
-        await asyncio.wait_for(reading, 30)
-        assert table.num_rows == 1 and not putting.done()
-        told.set()
-        await putting
+        table, begun, never = opened(tmp_path, []), [], asyncio.Event()
+        monkeypatch.setattr(PipeWakeups, "announce", lambda _, id: begun.append(id) or never.wait())
+        await asyncio.wait_for(asyncio.gather(table.wait(1, 60), put(table, "first", 1)), 30)
+        assert table.num_rows == 1 and begun == [table.id]
+
+    asyncio.run(scenario())
+
+
+def test_all_readers_hear_of_a_put_whose_caller_left_while_it_was_stored(tmp_path):
+    async def scenario():
+        ours, theirs = opened(tmp_path, calls := []), opened(tmp_path, [])
+        (listening := PipeWakeups(tmp_path)).listen(lambda id: id and theirs.wake())
+        readers = asyncio.gather(until_it_has(ours, 1), until_it_has(theirs, 1))
+        putting = asyncio.create_task(put(ours, "first", 1))
+        for _ in range(2):  # The put starts a task, and that a thread.
+            await asyncio.sleep(0)
+        assert calls == ["add"] and not ours.num_rows
+        putting.cancel()
+        await asyncio.wait_for(readers, 30)
+        listening.close()
+        assert putting.cancelled() and ours.num_rows == theirs.num_rows == 1
 
     asyncio.run(scenario())
 
