@@ -1,6 +1,7 @@
 """One live table as this server knows it: its puts so far, and how it learns of more."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -9,6 +10,8 @@ from calibfeed.contract.errors import InvalidRequest
 from calibfeed_server.store.live.history import History, News, Terms
 from calibfeed_server.store.live.parts import Put, encode_part
 from calibfeed_server.store.live.wakeups import Wakeups
+
+log = logging.getLogger(__name__)
 
 # Puts are added one at a time, and each is written and placed in a single trip to a thread. Beyond
 # so many under way, those that get a file of their own are written side by side while they wait.
@@ -108,14 +111,17 @@ class LiveTable:
 
         The readers come a step later, so that the next put is being stored while they are served.
         """
+        known = len(self.puts) + self.ended
         try:
-            is_new = await adding
+            _end_wait(answer, await adding)
         except Exception as error:
-            if not answer.done():
+            if answer.done():
+                log.warning("A put that nobody waits for has met an error: %s", error)
+            else:
                 answer.set_exception(error)
-            return
-        _end_wait(answer, is_new)
-        if is_new:
+        finally:
+            answer.cancel()  # It is still open only if this task was cancelled.
+        if len(self.puts) + self.ended > known:
             asyncio.get_running_loop().call_soon(self._notify)
             await self._wakeups.announce(self.id)
 

@@ -118,8 +118,9 @@ def test_a_logged_put_takes_one_sync(start, monkeypatch):
     busy, synced, real = start().put(*keys(FIRST + 1)), [], os.open
 
     def opened(path, flags, *rest):
+        file = real(path, flags, *rest)
         synced.extend([path] * (flags & os.O_SYNC == os.O_SYNC))
-        return real(path, flags, *rest)
+        return file
 
     monkeypatch.setattr(os, "open", opened)
     monkeypatch.setattr(os, "fsync", synced.append)
@@ -215,12 +216,16 @@ def test_an_entry_that_the_disk_took_only_in_part_is_taken_back(start, folder, m
     assert busy.put("next").keys() == start().keys() == [*keys(7), "next"]
 
 
-@pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="needs direct writes")
 @pytest.mark.parametrize("refusing", ["open", "pwrite"])
 def test_a_file_system_that_refuses_direct_writes_gets_the_same_log(
     start, folder, monkeypatch, refusing
 ):
     real_open, real_pwrite, refused = os.open, os.pwrite, []
+
+    try:
+        os.close(os.open(folder.parents[1] / "open" / ID, os.O_RDONLY | os.O_DIRECT))
+    except (AttributeError, OSError):
+        pytest.skip("Every test here is on such a file system.")
 
     def refuse(flags):
         if flags & os.O_DIRECT:

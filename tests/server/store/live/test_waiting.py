@@ -98,6 +98,27 @@ def test_all_readers_hear_of_a_put_whose_caller_left_while_it_was_stored(tmp_pat
     asyncio.run(scenario())
 
 
+def test_an_error_after_a_put_is_stored_is_logged_and_holds_up_no_reader(tmp_path, caplog):
+    class Stubborn:
+        """A draft whose hidden file cannot be removed."""
+
+        def __init__(self, draft):
+            self.data, self.place = draft.data, draft.place
+
+        def discard(self):
+            raise OSError("The disk has failed.")
+
+    async def scenario():
+        table = opened(tmp_path, [])
+        real = table.history.draft
+        table.history.draft = lambda data: Stubborn(real(data))
+        await asyncio.wait_for(asyncio.gather(table.wait(1, 60), put(table, "first", 1)), 30)
+        assert table.num_rows == 1
+
+    asyncio.run(scenario())
+    assert "The disk has failed." in caplog.text
+
+
 def test_a_disk_s_error_is_not_taken_for_the_removal_of_the_table(tmp_path):
     async def scenario():
         table, terms = opened(tmp_path, []), tmp_path / "live" / "open" / ("0" * 32)
