@@ -4,6 +4,7 @@ A side's module gives `Producer` and `Reader`. This needs only torch.
 """
 
 import multiprocessing
+import signal
 import sys
 import time
 from typing import Any
@@ -47,6 +48,7 @@ def measure(producer: Any, reader: Any, job: dict[str, Any]) -> None:
 
     Before each queue, it says that it is ready and waits for a line.
     """
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # An orderly exit ends the children too.
     context = multiprocessing.get_context("spawn")
     start, done = context.Barrier(2 * EACH + 1), context.Queue()
     processes = [

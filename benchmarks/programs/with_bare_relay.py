@@ -1,6 +1,6 @@
-"""The least that a durable put over gRPC costs, as a side of `exchange`.
+"""The plainest durable put over gRPC, as a side of `exchange`.
 
-The server stores each message as a part is stored, and hands it unread to the readers in turn.
+The server syncs each message into a file of its own, and hands it unread to the readers in turn.
 """
 
 import asyncio
