@@ -23,6 +23,8 @@ os.register_at_fork(after_in_child=lambda: _inherited.extend(_calls))
 
 
 class _SharedCall:
+    """One PutEach call, which takes puts until there is a pause between them."""
+
     def __init__(self, stub: Any, metadata: Any) -> None:
         self.stub = stub
         self._waiting: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -44,7 +46,10 @@ def _until_a_pause(waiting: "queue.SimpleQueue[bytes]") -> Iterator[bytes]:
 
 
 class Sender:
-    """Threads may share it, and only one at a time uses the shared call. A copy has none."""
+    """Sends the puts of one writer that fit into a message.
+
+    Threads may share it, and only one at a time uses the shared call. A pickled copy has no call.
+    """
 
     def __init__(self) -> None:
         self._in_use = threading.Lock()

@@ -85,7 +85,7 @@ class History:
         return self._stays_open() and added
 
     def _stays_open(self) -> bool:
-        """Takes back what was just written, if a seal or `rm` had taken the parts before."""
+        """Whether the table is still open after a write. If not, it removes what was written."""
         if not (is_open := self.is_open()):
             self.clear()
         return is_open

@@ -74,6 +74,7 @@ class Logs:
         self._streak = _NO_STREAK
 
     def would_log(self, draft: Draft) -> bool:
+        """Whether this part, if it came next, would go into a log."""
         return self._streak.length >= PUTS_BEFORE_A_LOG and len(draft.data) <= MOST_LOGGED_BYTES
 
     def add(self, number: int, draft: Draft) -> bool:
@@ -96,29 +97,32 @@ class Logs:
             self._streak = streak
 
     def _end_newest(self) -> None:
-        """Without this, a server that logs without a pause would win every number."""
+        """Ends the newest log. A server that logs without a pause would else win every number."""
         if self._newest is not None:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._open_path(self._newest))
 
     def _append(self, number: int, data: bytes) -> bool:
+        """Adds a put to this server's log, or starts one with it. False if it lost its number."""
         before = self._puts.get(number - 1)
         log, end = (before.log, padded(before.stop)) if before else (number, 0)
         if number - log >= MOST_ENTRIES:
             log, end = number, 0
         entry = in_blocks(_HEADER.pack(len(data), self._stamp(number, len(data))), data)
         try:
-            won = self._go_on(log, number, entry, end) if end else self._begin(number, bytes(entry))
+            if end:
+                self._extend(log, number, entry, end)
+            elif not self._begin(number, bytes(entry)):
+                return False
         except OSError as error:
             if error.errno in _SURE_FAILURES:
                 self._take_back(log, number, end)
             if not isinstance(error, FileExistsError | FileNotFoundError):
                 raise
             return False
-        if won:
-            start = end + _HEADER.size
-            self._won(number, _Span(log, start, start + len(data)))
-        return won
+        start = end + _HEADER.size
+        self._remember_put(number, _Span(log, start, start + len(data)))
+        return True
 
     def _begin(self, number: int, entry: bytes) -> bool:
         """Starts a log. Its first marker is synced, so that the log is found after a power cut."""
@@ -130,11 +134,11 @@ class Logs:
         self._shelf.settle(name.rpartition("/")[0])
         return True
 
-    def _go_on(self, log: int, number: int, entry: memoryview, end: int) -> bool:
+    def _extend(self, log: int, number: int, entry: memoryview, end: int) -> None:
+        """Writes an entry at a log's end, and links its marker."""
         path = self._shelf.path
         write_blocks(path(self._log_name(log)), entry, end)
         os.link(self._open_path(log), path(part_name(self._id, number)))
-        return True
 
     def _take_back(self, log: int, number: int, end: int) -> None:
         """Removes an entry. A network mount can report an error for a link that it has made."""
@@ -148,9 +152,9 @@ class Logs:
         """Finds the entry of a put whose part names a log."""
         if (span := self._find(marker.log, number)) is None:
             raise parts.damaged(self._log_name(marker.log))
-        self._won(number, span)
+        self._remember_put(number, span)
 
-    def _won(self, number: int, span: _Span) -> None:
+    def _remember_put(self, number: int, span: _Span) -> None:
         self._puts[number] = self._entries[span.log, number] = span
         self._newest = max(self._newest or 0, span.log)
 

@@ -59,9 +59,9 @@ class Put:
 
 @dataclass(frozen=True)
 class InLog:
-    """What a marker says."""
+    """The description in a marker, which is the part of a put that lies in a log."""
 
-    log: int
+    log: int  # The number of that log's first put.
 
 
 def file_name(number: int) -> str:

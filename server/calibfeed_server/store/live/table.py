@@ -60,6 +60,11 @@ class LiveTable:
     def num_rows(self) -> int:
         return self.rows_before[-1]
 
+    @property
+    def _num_parts(self) -> int:
+        """How many parts are known: one for each put, and the mark of the end."""
+        return len(self.puts) + self.ended
+
     async def refresh(self) -> None:
         """Learns all that was put before this call. Raises NotFound if the table was removed."""
         asked_at = time.monotonic()
@@ -70,7 +75,7 @@ class LiveTable:
     async def _catch_up(self) -> None:
         started, self._stale = time.monotonic(), False
         try:
-            news: News = await self._in_thread(self.history.since, len(self.puts) + self.ended)
+            news: News = await self._in_thread(self.history.since, self._num_parts)
         except BaseException:
             self.wake()  # The other readers must meet this too.
             raise
@@ -111,7 +116,7 @@ class LiveTable:
 
         The readers come a step later, so that the next put is being stored while they are served.
         """
-        known = len(self.puts) + self.ended
+        known = self._num_parts
         try:
             _end_wait(answer, await adding)
         except Exception as error:
@@ -121,7 +126,7 @@ class LiveTable:
                 answer.set_exception(error)
         finally:
             answer.cancel()  # It is still open only if this task was cancelled.
-        if len(self.puts) + self.ended > known:
+        if self._num_parts > known:
             asyncio.get_running_loop().call_soon(self._notify)
             await self._wakeups.announce(self.id)
 
