@@ -34,7 +34,7 @@ def shuffled(records: int) -> list[int]:
 
 def _serve(options: dict[str, Any], ports: Any) -> None:
     from calibfeed_server.pipeline.items import Chat
-    from calibfeed_server.pipeline.records.hashing import record_hashes
+    from calibfeed_server.pipeline.records.hashing import record_hashes, record_key
     from calibfeed_server.pipeline.stages.filtering import largest_share
     from calibfeed_server.pipeline.tokenizer.loading import load_tokenizer
     from calibfeed_server.pipeline.tokenizer.omissions import omitted_parts
@@ -96,10 +96,10 @@ def _serve(options: dict[str, Any], ports: Any) -> None:
             lines = (os.pread(file.fileno(), *spans[at]) for at in shuffled(len(spans)))
             found = map(msgspec.json.decode, lines)
             rows, contents = chats(found) if options["source"].endswith(CHATS) else documents(found)
-        hashes = [record_hashes("", at, each, None)() for at, each in enumerate(contents)]
+        hashes = record_hashes([record_key("", at, each) for at, each in enumerate(contents)])
         table = np.concatenate([list(map(len, rows)), *rows], dtype=np.int32)
         with (draft := folder / "draft").open("wb", buffering=0) as file:
-            file.write(b"".join([table.data, *hashes, hashlib.sha256(table.data).digest()]))
+            file.write(b"".join([table.data, hashes.data, hashlib.sha256(table.data).digest()]))
             os.fsync(file.fileno())
         draft.rename(folder / "table")
         sync(folder)

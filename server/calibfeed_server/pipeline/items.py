@@ -1,8 +1,8 @@
 """What passes between the stages: a record becomes a Document and then a Sample, or is Dropped."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -101,6 +101,15 @@ class Tokens:
     restarts: tuple[int, ...] = ()  # Where positions start again from 0, after the first.
 
 
+class RecordKey(NamedTuple):
+    """What is hashed to know a record again."""
+
+    position: str = ""
+    content: str | Ids = ""
+    prompt: str | Ids | None = None  # The part that gives its row, if that is not the whole.
+    attachments: tuple[bytes, ...] = ()  # The hash of each.
+
+
 @dataclass(slots=True)
 class Origin:
     """Which record this was, and what the report needs to know of how it was read."""
@@ -120,7 +129,7 @@ class Origin:
     markup: int = 0  # Tokens that it puts around the turns.
     kinds: tuple[str, ...] = ()  # Of its attachments.
     wordless: bool = False  # Whether the model takes no tokens with them.
-    hashes: Callable[[], bytes] = bytes  # Gives those by which another table knows it.
+    key: RecordKey = RecordKey()
     engine: str = "transformers"  # What encoded it.
 
 

@@ -11,6 +11,7 @@ from calibfeed.contract.errors import CalibfeedError
 from calibfeed_server.pipeline.attached import carried_media, holds_media
 from calibfeed_server.pipeline.items import Dropped
 from calibfeed_server.pipeline.plan import Chunk, Plan
+from calibfeed_server.pipeline.records.hashing import record_hashes
 from calibfeed_server.pipeline.report.examining import EXAMINED, Examiner
 from calibfeed_server.pipeline.samples import Hasher, Samples
 from calibfeed_server.pipeline.stages.base import ArrayStage, Context, MapStage
@@ -204,7 +205,7 @@ def _one_by_one(
     items = list(through(stages, list(records)))  # Parsing all first is a little faster.
     masked = context.recipe.loss_mask is not None
     samples = Samples.of(items, masked=masked, apart=has_tensors(context.recipe, context.tokenizer))
-    return samples, lambda at: items[at].origin.hashes()
+    return samples, lambda places: record_hashes([items[at].origin.key for at in places])
 
 
 def _records(batch: Batch, error: CalibfeedError | None) -> Iterator[Record | Dropped]:

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calibfeed_server.pipeline.items import Dropped, Ids, Mask, Origin, Sample
+from calibfeed_server.pipeline.items import Dropped, Ids, Mask, Origin, RecordKey, Sample
+from calibfeed_server.store.record_hashes import Hashes
 from calibfeed_server.store.row_blocks import Counts, Lists, concatenated, gathered
 
 Flags = NDArray[np.bool_]
 Which = slice | NDArray[Any]
-# Gives the hashes of the record at a place in its chunk.
-Hasher = Callable[[int], bytes]
+# Gives the hashes of the records at some places in their chunk.
+Hasher = Callable[[list[int]], Hashes]
 
 # What `Samples.facts` holds for each record.
 FACTS = np.dtype(
@@ -44,7 +45,7 @@ FACTS = np.dtype(
 # NumPy copies such items whole, and structured ones field by field.
 _OPAQUE = np.dtype((np.void, FACTS.itemsize))
 
-_OF_ONE_RECORD = ("file", "index", "where", "hashes")
+_OF_ONE_RECORD = ("file", "index", "where", "key")
 _shared_of = operator.attrgetter(
     *(field.name for field in dataclasses.fields(Origin) if field.name not in _OF_ONE_RECORD)
 )
@@ -80,7 +81,7 @@ class Samples:
                 return item
             key = id(item) if apart else (_shared_of(item.origin), item.restarts)
             if key not in shared:
-                origin = dataclasses.replace(item.origin, hashes=bytes)  # It holds the text.
+                origin = dataclasses.replace(item.origin, key=RecordKey())  # It holds the text.
                 shared[key] = Traits(origin, item.restarts, item.packed)
             return shared[key]
 
@@ -160,8 +161,7 @@ class Samples:
     def with_hashes(self, hasher: Hasher) -> "Samples":
         """The samples with the hashes of those still live."""
         hashes = np.zeros((len(self), 3), "<u8")
-        data = b"".join(map(hasher, np.flatnonzero(self.live).tolist()))
-        hashes[self.live] = np.frombuffer(data, "<u8").reshape(-1, 3)
+        hashes[self.live] = hasher(np.flatnonzero(self.live).tolist())
         return self.having(hashes=hashes)
 
     def with_restarts(self, restarts: dict[int, tuple[int, ...]]) -> "Samples":

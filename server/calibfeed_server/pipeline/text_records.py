@@ -11,11 +11,12 @@ import numpy as np
 
 from calibfeed_server.pipeline.items import Dropped, Ids, Origin
 from calibfeed_server.pipeline.records.columns import is_blank
-from calibfeed_server.pipeline.records.hashing import record_hashes
+from calibfeed_server.pipeline.records.hashing import record_hashes, record_key
 from calibfeed_server.pipeline.samples import FACTS, Hasher, Samples, Traits
 from calibfeed_server.pipeline.stages.base import Context
 from calibfeed_server.pipeline.stages.rendering import placeholders_in
 from calibfeed_server.sources.batches import Batch
+from calibfeed_server.store.record_hashes import Hashes
 from calibfeed_server.store.row_blocks import Lists
 
 
@@ -41,8 +42,9 @@ def text_samples(batch: Batch, context: Context) -> tuple[Samples, Hasher] | Non
     facts, about = np.zeros(len(texts), FACTS), np.full(len(texts), Dropped("empty"), object)
     facts[live], about[live] = own, np.fromiter(traits, object)
 
-    def hashes(at: int) -> bytes:
-        return record_hashes(context.stream.file_ids[files[at]], indexes[at], texts[at], None)()
+    def hashes(places: list[int]) -> Hashes:
+        ids = context.stream.file_ids
+        return record_hashes([record_key(ids[files[at]], indexes[at], texts[at]) for at in places])
 
     return Samples(facts, about, tokens.values, None), hashes
 

@@ -2,38 +2,58 @@
 
 import functools
 import hashlib
+import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from calibfeed_server.pipeline.items import MARKS, Chat, Ids, Tokens, Waveform
+from calibfeed_server.pipeline.items import MARKS, Chat, Ids, RecordKey, Tokens, Waveform
 from calibfeed_server.pipeline.samples import Samples
 from calibfeed_server.store.record_hashes import HASH_BYTES, Hashes
 from calibfeed_server.store.row_blocks import Counts, Lists, Values
 
 _TOKENS = b"\xff"  # No text starts so.
 _WHITE_SPACE = b" \t\r\n"
+_BLOCK_BYTES = 128 * 1024  # The places of so many bytes stay in the processor's cache.
 
 
-def record_hashes(
-    file: str, index: int, content: str | Chat | Tokens, prompt: Chat | None
-) -> Callable[[], bytes]:
-    """A function that hashes a record's position, its content, and the part that gives its row.
+def record_key(
+    file: str, index: int, content: str | Chat | Tokens, prompt: Chat | None = None
+) -> RecordKey:
+    """What a record's hashes are made from. `file` stands for the bytes of its file.
 
-    `file` stands for the file's bytes. `prompt` is that part, if it is not the whole. Hashing costs
-    a third of what encoding does, so it waits until the record is known not to be dropped.
+    `prompt` is the part that gives its row, if that is not the whole. Hashing waits until the
+    record is known not to be dropped.
     """
     part = None if prompt is None else _hashed_part(prompt)
-    return functools.partial(_hashes, f"{file} {index}", _hashed_part(content), part)
+    return RecordKey(f"{file} {index}", _hashed_part(content), part)
 
 
-def _hashes(position: str, content: str | Ids, prompt: str | Ids | None) -> bytes:
-    whole = _content_hash(content)
-    part = whole if prompt is None else _content_hash(prompt)
-    return _hash(position.encode(errors="surrogatepass")) + whole + part
+def with_attachment(key: RecordKey, data: bytes | Waveform) -> RecordKey:
+    """The key with one more image or clip as a part of the record's content."""
+    own = _hash(data if isinstance(data, bytes) else np.array(data.samples, "<f4").tobytes())
+    return key._replace(attachments=(*key.attachments, own))
+
+
+def record_hashes(keys: Sequence[RecordKey]) -> Hashes:
+    """For each record: the hashes of its position, its content, and the part that gives its row."""
+    parts = [part for key in keys for part in (key.content, key.prompt) if part is not None]
+    texts = _without_white_space([_without_marks(part) for part in parts if isinstance(part, str)])
+    hashed = (
+        _hash(next(texts) if isinstance(part, str) else _TOKENS + part.tobytes()) for part in parts
+    )
+    found = []
+    for key in keys:
+        whole = next(hashed)
+        part = whole if key.prompt is None else next(hashed)
+        for own in key.attachments:
+            whole, part = _hash(whole + own), _hash(part + own)
+        found += [_hash(key.position.encode(errors="surrogatepass")), whole, part]
+    return np.frombuffer(b"".join(found), "<u8").reshape(-1, 3)
 
 
 def token_hashes(files: Sequence[str], numbers: Counts, indexes: Counts, tokens: Lists) -> Hashes:
@@ -82,14 +102,6 @@ def _digests(data: Iterable[Any]) -> Hashes:
     return np.frombuffer(joined, "<u8").reshape(-1, 4)
 
 
-def with_attachment(before: Callable[[], bytes], data: bytes | Waveform) -> Callable[[], bytes]:
-    """A record's hashes, with one more image or clip as a part of its content."""
-    own = _hash(data if isinstance(data, bytes) else np.array(data.samples, "<f4").tobytes())
-    hashes = before()
-    position, *contents = (hashes[at : at + HASH_BYTES] for at in range(0, len(hashes), HASH_BYTES))
-    return functools.partial(bytes, position + b"".join(_hash(each + own) for each in contents))
-
-
 def _hashed_part(content: str | Chat | Tokens) -> str | Ids:
     """The content before any template or cut, and without roles.
 
@@ -100,14 +112,27 @@ def _hashed_part(content: str | Chat | Tokens) -> str | Ids:
     return content if isinstance(content, str) else "".join(_words(content))
 
 
-def _content_hash(content: str | Ids) -> bytes:
-    """Hashes tokens, or text without its white space and the marks of media."""
-    if not isinstance(content, str):
-        return _hash(_TOKENS + content.tobytes())
-    if MARKS["image"][0] in content:  # Every mark starts with this character.
+def _without_marks(text: str) -> bytes:
+    """A text's UTF-8, without the marks of media."""
+    if MARKS["image"][0] in text:  # Every mark starts with this character.
         for mark in MARKS.values():
-            content = content.replace(mark, "")
-    return _hash(content.encode(errors="surrogatepass").translate(None, _WHITE_SPACE))
+            text = text.replace(mark, "")
+    return text.encode(errors="surrogatepass")
+
+
+def _without_white_space(texts: list[bytes]) -> Iterator[memoryview]:
+    """Each text without its white space. For many, this is twice as fast as `bytes.translate`."""
+    cells = np.frombuffer(b"".join(texts), np.uint8)
+    kept, ends = np.empty_like(cells), np.cumsum([len(text) for text in texts], dtype=np.int64)
+    kept_ends, size = np.zeros_like(ends), 0
+    for start in range(0, len(cells), _BLOCK_BYTES):
+        block = cells[start : start + _BLOCK_BYTES]
+        places = np.flatnonzero(functools.reduce(operator.iand, map(block.__ne__, _WHITE_SPACE)))
+        within = slice(*ends.searchsorted([start, start + len(block)], "right"))
+        kept_ends[within] = size + places.searchsorted(ends[within] - start)
+        block.take(places, out=kept[size : size + len(places)], mode="wrap")  # It checks no bounds.
+        size += len(places)
+    return (kept.data[low:high] for low, high in itertools.pairwise([0, *kept_ends.tolist()]))
 
 
 def _words(chat: Chat) -> Iterator[str]:
@@ -120,5 +145,5 @@ def _words(chat: Chat) -> Iterator[str]:
             yield json.dumps(function, sort_keys=True)
 
 
-def _hash(data: bytes) -> bytes:
+def _hash(data: bytes | memoryview) -> bytes:
     return hashlib.sha256(data).digest()[:HASH_BYTES]

@@ -130,7 +130,7 @@ class ExpandMedia(MapStage):
                 prompt.clips.append(decoding.decode_audio(data, each.what, rate, self._settings))
             elif isinstance(data, bytes):
                 prompt.images.append(decoding.decode_image(data, each.what, self._settings))
-            origin.hashes = with_attachment(origin.hashes, data)
+            origin.key = with_attachment(origin.key, data)
         return prompt
 
     def _bytes(self, attachment: Attachment) -> bytes | Waveform:

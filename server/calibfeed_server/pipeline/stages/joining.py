@@ -9,7 +9,7 @@ import numpy as np
 from calibfeed_server.pipeline.items import BadRecord, Document, Dropped, Ids, Origin
 from calibfeed_server.pipeline.records.columns import columns_of, is_blank
 from calibfeed_server.pipeline.records.forms.table import FORMS
-from calibfeed_server.pipeline.records.hashing import record_hashes
+from calibfeed_server.pipeline.records.hashing import record_key
 from calibfeed_server.pipeline.records.reader import RecordReader
 from calibfeed_server.pipeline.samples import Fitted, Samples
 from calibfeed_server.pipeline.stages.base import Context, MapStage
@@ -54,7 +54,7 @@ def _joined(stream: RecordStream, context: Context) -> Iterator[Record]:
         stream.notes.sentences[f"join= made one record of {len(texts):,}."] = None
         origin = Origin(first.file, first.index, source.label, "text", plain=True)
         whole = checked_text(between.join(texts), origin)
-        origin.hashes = record_hashes(stream.files.file_ids[first.file], first.index, whole, None)
+        origin.key = record_key(stream.files.file_ids[first.file], first.index, whole)
         yield dataclasses.replace(first, value=Document(origin, whole, framed=True), size=size)
 
 

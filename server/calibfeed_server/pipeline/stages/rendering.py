@@ -35,7 +35,7 @@ from calibfeed_server.pipeline.records.columns import Columns, columns_of, fill,
 from calibfeed_server.pipeline.records.forms import turns
 from calibfeed_server.pipeline.records.forms.base import Content, Form
 from calibfeed_server.pipeline.records.forms.table import FORMS
-from calibfeed_server.pipeline.records.hashing import record_hashes
+from calibfeed_server.pipeline.records.hashing import record_key
 from calibfeed_server.pipeline.records.hints import Options, working_options
 from calibfeed_server.pipeline.records.leftovers import note_leftovers
 from calibfeed_server.pipeline.records.named import named_tools
@@ -118,8 +118,8 @@ class Render(MapStage):
             return None
         form, chat = found
         file_id = self.context.stream.file_ids[record.file]
-        hashes = record_hashes(file_id, record.index, chat, None)
-        origin = Origin(record.file, record.index, record.where, form, hashes=hashes)
+        key = record_key(file_id, record.index, chat)
+        origin = Origin(record.file, record.index, record.where, form, key=key)
         return self._chat(origin, chat)
 
     def _document(self, record: Record) -> Document | None:
@@ -142,7 +142,7 @@ class Render(MapStage):
         file_id = self.context.stream.file_ids[record.file]
         cut = self._source.prompt_only
         prompt = _prompt_of(content) if cut and isinstance(content, Chat) else None
-        origin.hashes = record_hashes(file_id, record.index, content, prompt)
+        origin.key = record_key(file_id, record.index, content, prompt)
         if processor and media:
             return self._with_media(origin, content, media, processor)
         if _is_empty(content):
@@ -177,7 +177,7 @@ class Render(MapStage):
         whole = checked_text("".join(filter(None, texts)), origin)
         note_leftovers(origin, columns, whole, self._source)
         file_id = self.context.stream.file_ids[record.file]
-        origin.hashes = record_hashes(file_id, record.index, whole, None)
+        origin.key = record_key(file_id, record.index, whole)
         return Document(origin, text, partners=Partners(text, pair, target))
 
     def _with_tools(self, content: Content, columns: Columns, path: str) -> Content:
