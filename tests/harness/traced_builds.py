@@ -32,6 +32,7 @@ def install():
 
     plan.CHUNK_RECORDS = CHUNK_RECORDS
     parallel._WORTH_FORKING_SECONDS /= 4  # As chunks are small here, so is the work that pays.
+    parallel._WORTH_MAPPING_BESIDE_SECONDS = parallel._WORTH_FORKING_SECONDS
     real_map, real_load, real_run = mapping.Mapper.__call__, loading.load_tokenizer, tasks.Task.run
     folding = set()
 

@@ -42,6 +42,7 @@ class ServerLink:
         """`serve_copy` is a copy's whole life. It takes the sockets for its tasks and orders."""
         self.cores = 1  # This worker's share of the server's.
         self._all_cores = all_cores
+        self._has_copies = False
         self.orders = forking.private(orders)
         self._answers = forking.private(answers)
         self._serve_copy = serve_copy
@@ -78,7 +79,15 @@ class ServerLink:
                     self._copy(*sockets)
                 else:
                     self.cores = int.from_bytes(order[0], "little")
-        POOLS.rest(self.cores < self._all_cores)
+        self._tell_pools()
+
+    def share_with_copies(self, has_copies: bool) -> None:
+        """Says whether copies that map chunks are using some of this worker's cores."""
+        self._has_copies = has_copies
+        self._tell_pools()
+
+    def _tell_pools(self) -> None:
+        POOLS.rest(self._has_copies or self.cores < self._all_cores)
 
     def _copy(self, tasks: int, orders: int) -> None:
         def serve() -> None:

@@ -77,7 +77,9 @@ class Task:
                 inputs.append(Input(source.source, stream, rules))
             excluded = list(map(read_hashes, self.excluded))
             executor = stack.enter_context(
-                open_executor(self.resolved, self.output.checkpoint, settings, link, pace)
+                open_executor(
+                    self.resolved, self.output.checkpoint, self.scratch, settings, link, pace
+                )
             )
             built = build_table(
                 recipe,

@@ -70,6 +70,11 @@ class Plan:
     sources: tuple[SourcePlan, ...]  # One for each of the recipe's `all_sources`.
     excluded: RecordSet
 
+    @property
+    def needs_every_record(self) -> bool:
+        """Whether the fold will come to every chunk, unless the build fails."""
+        return self.recipe.like is None and all(each.count is None for each in self.sources)
+
 
 @dataclass(frozen=True)
 class Chunk:

@@ -23,10 +23,15 @@ _DECIDING = ("engine", "max_record_bytes", "max_nesting", "max_image_pixels", "m
 
 @contextlib.contextmanager
 def open_executor(
-    resolved: ResolvedRecipe, checkpoint: Path, settings: Settings, link: ServerLink, pace: Pace
+    resolved: ResolvedRecipe,
+    checkpoint: Path,
+    scratch: Path,
+    settings: Settings,
+    link: ServerLink,
+    pace: Pace,
 ) -> Iterator[ParallelExecutor]:
     """`checkpoint` is the folder in which the build finds and keeps its work."""
-    forks = functools.partial(Forks, link=link, on_s3=resolved.on_s3)
+    forks = functools.partial(Forks, link=link, on_s3=resolved.on_s3, scratch=scratch)
     ray = functools.partial(RayCluster, link=link, tokenizer=resolved.tokenizer)
     key = functools.cache(lambda: _checkpoint_key(resolved, settings))
     with contextlib.closing(Checkpoint(checkpoint, key, settings)) as kept:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterator
 
 from calibfeed_server.builds.executors.checkpoint import Checkpoint
 from calibfeed_server.builds.executors.demand import Demand
-from calibfeed_server.builds.executors.work import Helpers, Work, pickled
+from calibfeed_server.builds.executors.work import Helpers, Work, map_ahead, pickled
 from calibfeed_server.builds.pace import Pace
 from calibfeed_server.pipeline.mapping import Mapped, Mapper
 from calibfeed_server.pipeline.plan import Chunk
@@ -21,6 +21,8 @@ from calibfeed_server.runtime.settings import Settings
 # A copy is made in milliseconds, but then pays for each page that it or its parent first writes to.
 # On two cores, copies gain time from about this much work on.
 _WORTH_FORKING_SECONDS = 0.8
+# They gain sooner if the fold maps beside them, since that takes one copy less.
+_WORTH_MAPPING_BESIDE_SECONDS = 0.25
 # Chunks that are read and not yet folded: so many for each that can be mapped at once,
 _AHEAD = 2
 # and within this part of --max-build-memory.
@@ -54,7 +56,7 @@ class ParallelExecutor:
         while source.ahead or source.read():
             work = self._next(source, mapper)
             data = work.answer or self._checkpoint.get(work.chunk)
-            mapped, mismatched = pickle.loads(data) if data else (None, False)
+            mapped, mismatched = pickle.loads(data) if data else work.result or (None, False)
             # Once fastokens has been caught out, no later chunk may come from it.
             if mapped is None or (encoder.mismatched and not mismatched):
                 started = time.thread_time()
@@ -81,37 +83,63 @@ class ParallelExecutor:
             self._widen(source, mapper)
         if helpers := self._helpers:
             helpers.collect(source.ahead, wait=False)
-            if not work.offered and not self._checkpoint.has(work.chunk):
-                while helpers.width() and not helpers.has_room(fold_waits=True):
-                    helpers.collect(source.ahead, wait=True)
-                self._feed(source, helpers, fold_waits=True)
-            while work.away:
-                self._feed(source, helpers, fold_waits=True)
-                helpers.collect(source.ahead, wait=True)
-            work.offered = True
-            self._feed(source, helpers, fold_waits=False)
+            if helpers.fold_maps:
+                self._map_beside(source, helpers, mapper)
+            else:
+                self._wait_for(source, helpers)
         if work.error:
             raise work.error
         return source.ahead.popleft()
 
+    def _wait_for(self, source: "_Source", helpers: Helpers) -> None:
+        """Leaves the next chunk and the fold's own core to the helpers, until it is back."""
+        work = source.ahead[0]
+        if not work.offered and not self._checkpoint.has(work.chunk):
+            while helpers.width() and not helpers.has_room(fold_waits=True):
+                helpers.collect(source.ahead, wait=True)
+            self._feed(source, helpers, fold_waits=True)
+        while work.away:
+            self._feed(source, helpers, fold_waits=True)
+            helpers.collect(source.ahead, wait=True)
+        work.offered = True
+        self._feed(source, helpers, fold_waits=False)
+
+    def _map_beside(self, source: "_Source", helpers: Helpers, mapper: Mapper) -> None:
+        """Maps later chunks while the next one is away. That spares a process and some copying."""
+        work = source.ahead[0]
+        work.offered = True
+        self._feed(source, helpers, fold_waits=False)
+        while work.away:
+            if own := next(self._unclaimed(source, helpers), None):
+                map_ahead(mapper, own)
+            helpers.collect(source.ahead, wait=own is None)
+            self._feed(source, helpers, fold_waits=False)
+
     def _widen(self, source: "_Source", mapper: Mapper) -> None:
         """Starts the helpers that the work which is left deserves."""
-        here = source.demand.seconds_left()
+        beside = mapper.plan.needs_every_record
+        worth = _WORTH_MAPPING_BESIDE_SECONDS if beside else _WORTH_FORKING_SECONDS
         if self._start_ray and self._pace.lasts(self._settings.ray_min_seconds):
             self.close()
             start, self._start_ray, self._helpers = self._start_ray, None, None
             self._helpers = start(mapper)
             for work in source.ahead:
-                work.offered = work.answer is not None
-        elif self._start_forks and not self._helpers and here >= _WORTH_FORKING_SECONDS:
+                work.offered = bool(work.answer or work.result)
+        elif self._start_forks and not self._helpers and source.demand.seconds_left() >= worth:
             self._helpers = self._start_forks(mapper)
 
     def _feed(self, source: "_Source", helpers: Helpers, fold_waits: bool) -> None:
-        """Gives the helpers the earliest chunks that nobody has, and reads ahead for them."""
+        """Gives the helpers the earliest chunks that nobody has."""
+        unclaimed = self._unclaimed(source, helpers)
+        while helpers.has_room(fold_waits) and (work := next(unclaimed, None)):
+            helpers.submit(work)
+
+    def _unclaimed(self, source: "_Source", helpers: Helpers) -> Iterator[Work]:
+        """The chunks that nobody has, read ahead as far as is allowed. Each is given out once."""
         fitting = int(self._settings.max_build_memory * _MEMORY_SHARE) // helpers.most_bytes
         most = min(_AHEAD * helpers.width() + 1, fitting)
         waiting = collections.deque(work for work in source.ahead if not work.offered)
-        while helpers.has_room(fold_waits):
+        while True:
             if not waiting:
                 if len(source.ahead) >= most or not source.demand.wants_more() or not source.read():
                     return
@@ -119,7 +147,7 @@ class ParallelExecutor:
             work = waiting.popleft()
             work.offered = True
             if not self._checkpoint.has(work.chunk):
-                helpers.submit(work)
+                yield work
 
 
 class _Source:

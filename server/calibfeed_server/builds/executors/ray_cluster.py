@@ -70,6 +70,7 @@ class RayCluster:
         self._away: dict[int, Work] = {}
         self._asked: set[int] = set()  # The tickets whose answers are on their way.
         self.most_bytes = 1
+        self.fold_maps = False
         self._tickets = itertools.count(1)
         self._cores: int | None = None
         ours, theirs = socket.socketpair()

@@ -14,12 +14,13 @@ from calibfeed_server.sources.records import Run
 
 @dataclass(eq=False)
 class Work:
-    """A chunk that has been read. If it is neither away nor answered, the fold maps it itself."""
+    """A chunk that has been read. Unless it is away or mapped, the fold maps it in its turn."""
 
     chunk: Chunk
     offered: bool = False  # It is given out only once.
     away: bool = False
     answer: bytes | bytearray | memoryview | None = None  # As `answer` below gives it.
+    result: tuple[Mapped, bool] | None = None  # The same, unpickled, if the fold has mapped ahead.
     error: CalibfeedError | None = None  # It fails the build, if the fold gets so far.
     ticket: int = 0  # By which the helpers know it, if they need a number.
 
@@ -29,6 +30,8 @@ class Helpers(Protocol):
 
     # The most that one chunk has cost the fold's memory while it waited for its turn.
     most_bytes: int
+    # Whether the fold is to map later chunks itself, where it would wait for them.
+    fold_maps: bool
 
     def width(self) -> int:
         """How many chunks they can work on at once."""
@@ -63,6 +66,17 @@ def answer(
     chunk, mapper.contexts[0].encoder.mismatched = pickle.loads(requested)
     chunk = replace(chunk, records=with_portions(chunk.records, portions))
     return pickled(mapper, mapper(chunk))
+
+
+def map_ahead(mapper: Mapper, work: Work) -> None:
+    """Maps a chunk in this process before its turn, without any effect on the chunks before it."""
+    encoder = mapper.contexts[0].encoder
+    before = encoder.mismatched
+    try:
+        work.result = mapper(work.chunk), encoder.mismatched
+    except CalibfeedError as error:
+        work.error = error
+    encoder.mismatched = before
 
 
 def pickled(mapper: Mapper, mapped: Mapped) -> bytes:

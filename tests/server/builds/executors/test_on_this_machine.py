@@ -58,13 +58,19 @@ def test_a_small_build_maps_only_its_sample_in_its_own_process(client, trace, te
     ]
 
 
+@pytest.mark.parametrize(("seed", "rows", "copies"), [(101, 2000, 3), (124, None, 2)])
 def test_a_larger_build_uses_all_its_cores_and_no_more(
-    client, traced_server, trace, texts, tokenizer
+    client, traced_server, trace, texts, tokenizer, seed, rows, copies
 ):
-    trace.order(101, sleep=0.03, **COSTLY)
-    assert rows_of(client.prepare(in_order(texts, tokenizer, 101))) == numbered_rows(2000)
-    mapped = trace.mapped(101)
+    """If every record is wanted, the build's own process maps in the place of one copy."""
+    trace.order(seed, sleep=0.03, **COSTLY)
+    table = client.prepare(in_order(texts, tokenizer, seed, num_samples=rows))
+    assert rows_of(table) == numbered_rows(2000)
+    mapped = trace.mapped(seed)
     helpers = [each for each in mapped if each.helper]
+    assert len({each.pid for each in helpers}) == copies
+    own = [each.resting for each in mapped if not each.helper and each.number > 1]
+    assert set(own) == ({True} if rows is None else set())
     assert sorted(each.number for each in mapped) == list(range(40))
     assert most_at_once(mapped) == 3
     assert {each.threads for each in helpers} == {1}
@@ -115,14 +121,19 @@ def test_a_sample_is_read_little_beyond_its_end(client, trace, texts, tokenizer)
     assert len(mapped) <= 25  # A quarter more than the 20 chunks that it needs.
 
 
-@pytest.mark.parametrize(("seed", "fate"), [(104, "kill"), (105, "hog")])
+@pytest.mark.parametrize(
+    ("seed", "fate", "rows", "chunk"),
+    [(104, "kill", 2000, 9), (105, "hog", 2000, 9), (125, "kill", None, 3), (126, "hog", None, 3)],
+)
 def test_a_helper_that_is_killed_or_takes_too_much_memory_costs_no_rows(
-    client, traced_server, trace, texts, tokenizer, seed, fate
+    client, traced_server, trace, texts, tokenizer, seed, fate, rows, chunk
 ):
-    trace.order(seed, **{fate: [9]}, **COSTLY)
+    """Of a whole source, chunk 3 is the first that a helper gets, and it has another waiting."""
+    trace.order(seed, **{fate: [chunk]}, **COSTLY)
     before = len(traced_server.events("helper_lost"))
-    assert rows_of(client.prepare(in_order(texts, tokenizer, seed))) == numbered_rows(2000)
-    assert [each.helper for each in trace.mapped(seed) if each.number == 9] == [False]
+    table = client.prepare(in_order(texts, tokenizer, seed, num_samples=rows))
+    assert rows_of(table) == numbered_rows(2000)
+    assert [each.helper for each in trace.mapped(seed) if each.number == chunk] == [False]
     reasons = [event["reason"] for event in traced_server.events("helper_lost")[before:]]
     assert {"kill": "it ended", "hog": "the build is at --max-build-memory"}[fate] in reasons
 
@@ -153,6 +164,28 @@ def test_once_fastokens_is_distrusted_no_later_chunk_comes_from_it(client, trace
     assert rows_of(client.prepare(in_order(texts, tokenizer, 110))) == numbered_rows(2000)
     last = {each.number: each.mismatched for each in trace.mapped(110)}
     assert last == {number: number >= 9 for number in range(40)}
+
+
+def test_a_mismatch_in_a_chunk_that_is_mapped_ahead_leaves_the_earlier_ones_alone(
+    client, trace, texts, tokenizer
+):
+    """The two helpers are held up by chunks 3 to 6, so the build's own process maps chunk 7."""
+    trace.order(127, mismatch=7, slow={"3": 0.5, "4": 0.5}, **COSTLY)
+    assert rows_of(client.prepare(in_order(texts, tokenizer, 127))) == numbered_rows(2000)
+    last = {each.number: each for each in trace.mapped(127)}
+    assert not last[7].helper and last[7].ended < last[3].ended
+    assert [last[number].mismatched for number in range(40)] == [False] * 7 + [True] * 33
+
+
+def test_a_helper_goes_on_while_the_build_s_own_process_maps(client, trace, tokenizer, tmp_path):
+    """Each chunk, and each result, is larger than what a socket holds."""
+    ids = pa.FixedSizeListArray.from_arrays(np.arange(20 << 20, dtype=np.int32) % 200, 2 << 20)
+    pq.write_table(pa.table({"input_ids": ids}), path := tmp_path / "long.parquet")
+    trace.order(128, slow={"2": 2}, **COSTLY)
+    assert client.prepare(in_order(path, tokenizer, 128, seq_len=2 << 20)).num_rows == 10
+    mapped = {each.number: each for each in trace.mapped(128)}
+    assert not mapped[2].helper
+    assert all(mapped[number].ended < mapped[2].ended for number in (3, 4, 5, 6))
 
 
 @pytest.mark.parametrize("seeds", [[111], [112, 113]], ids=["one large build", "two"])
@@ -214,9 +247,8 @@ def test_a_build_that_stalls_is_killed_with_its_helpers(start_server, trace, tex
     server = start_server(env=trace.env, cores=2, max_stall_seconds=15)
     trace.order(117, hang=9, **COSTLY)
     with ThreadPoolExecutor() as threads:
-        call = threads.submit(
-            calibfeed.Client(server.address).prepare, in_order(texts, tokenizer, 117)
-        )
+        recipe = in_order(texts, tokenizer, 117, num_samples=2000)
+        call = threads.submit(calibfeed.Client(server.address).prepare, recipe)
         trace.wait_for_chunks(117, 9)
         processes = descendants(server)
         with pytest.raises(calibfeed.LimitExceeded, match="--max-stall-seconds"):
