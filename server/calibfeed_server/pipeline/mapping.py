@@ -58,6 +58,12 @@ class Mapped:
     def tokens(self) -> int:
         return len(self.samples.ids)
 
+    @property
+    def nbytes(self) -> int:
+        """The size of its tokens and of a processor's tensors."""
+        packed = (getattr(own, "packed", None) for own in set(self.samples.about.tolist()))
+        return self.samples.ids.nbytes + sum(own.nbytes for own in packed if own is not None)
+
 
 class Mapper:
     """Maps the chunks of one build. A chunk's result does not depend on those before it.

@@ -1,7 +1,7 @@
 """Whether a worker's libraries may use their thread pools.
 
 Each pool is as wide as the server's cores, and cannot be resized. So a worker that has only a share
-of the cores leaves them idle.
+of the cores, or whose copies use some, leaves them idle.
 """
 
 import os

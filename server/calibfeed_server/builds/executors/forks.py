@@ -1,8 +1,9 @@
 """Maps chunks on this machine, in copies of the build's own process.
 
-Each copy has one thread. The fold counts as one more, unless it waits, so a build never has more
-processes at work than its share of the cores. A copy that dies, hangs or takes too much memory
-loses its chunks to the fold, which maps them under the server's limits.
+Each copy has one thread. The fold counts as one more, unless it waits, so a build has no more
+processes at work than its share of the cores. When that share shrinks, the copies first finish the
+chunks that they have. A copy that dies, hangs or takes too much memory loses its chunks to the
+fold, which maps them under the server's limits.
 """
 
 import dataclasses
@@ -33,7 +34,8 @@ class Forks:
     ) -> None:
         """`on_s3` says of each source whether it is there, where a copy cannot read."""
         self._mapper, self._link, self._on_s3, self._scratch = mapper, link, on_s3, scratch
-        # A chunk beyond a sample's end must not kill the build, so only copies map ahead there.
+        # The fold maps ahead only if it will need every chunk. One beyond a sample's end might
+        # crash its process, and must not take the build along.
         self.fold_maps = mapper.plan.needs_every_record
         self._copies: list[ForkedCopy] = []
         self._most: int | None = None  # Once memory has run short.

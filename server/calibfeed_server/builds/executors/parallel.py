@@ -1,8 +1,9 @@
 """The executor of a server's builds. It starts small, and widens as a build turns out to be large.
 
 The first chunks are mapped in the build's own process, which shows what the rest will cost. If
-that pays, copies of the process map the rest; if it is long and there is a cluster, Ray does. The
-fold gets the results in order, and a chunk that fails elsewhere matters only once its turn comes.
+that pays, copies of the process map the rest, and it joins them if every record is wanted. If the
+rest is long and there is a cluster, Ray maps it. The fold gets the results in order, and a chunk
+that fails elsewhere matters only once its turn comes.
 """
 
 import collections
@@ -46,6 +47,7 @@ class ParallelExecutor:
         self._settings, self._checkpoint, self._pace = settings, checkpoint, pace
         self._start_forks, self._start_ray = forks, ray
         self._helpers: Helpers | None = None
+        self._largest = 0  # The bytes of the largest result so far.
 
     def map(self, mapper: Mapper, chunks: Iterator[Chunk]) -> Generator[Mapped, None, None]:
         if (first := next(chunks, None)) is None:
@@ -56,7 +58,7 @@ class ParallelExecutor:
         while source.ahead or source.read():
             work = self._next(source, mapper)
             data = work.answer or self._checkpoint.get(work.chunk)
-            mapped, mismatched = pickle.loads(data) if data else work.result or (None, False)
+            mapped, mismatched = pickle.loads(data) if data else work.mapped_here or (None, False)
             # Once fastokens has been caught out, no later chunk may come from it.
             if mapped is None or (encoder.mismatched and not mismatched):
                 started = time.thread_time()
@@ -64,6 +66,7 @@ class ParallelExecutor:
                 source.demand.timed(work.chunk, time.thread_time() - started)
             encoder.mismatched |= mismatched
             source.demand.folded(mapped)
+            self._largest = max(self._largest, mapped.nbytes)
             if self._checkpoint.wants(work.chunk) and not mapped.failed:  # The error may pass.
                 self._checkpoint.put(work.chunk, data or pickled(mapper, mapped))
             yield mapped
@@ -124,7 +127,7 @@ class ParallelExecutor:
             start, self._start_ray, self._helpers = self._start_ray, None, None
             self._helpers = start(mapper)
             for work in source.ahead:
-                work.offered = bool(work.answer or work.result)
+                work.offered = bool(work.answer or work.mapped_here or work.error)
         elif self._start_forks and not self._helpers and source.demand.seconds_left() >= worth:
             self._helpers = self._start_forks(mapper)
 
@@ -136,7 +139,8 @@ class ParallelExecutor:
 
     def _unclaimed(self, source: "_Source", helpers: Helpers) -> Iterator[Work]:
         """The chunks that nobody has, read ahead as far as is allowed. Each is given out once."""
-        fitting = int(self._settings.max_build_memory * _MEMORY_SHARE) // helpers.most_bytes
+        each = max(helpers.most_bytes, 2 * self._largest)  # At first, the helpers know no size.
+        fitting = int(self._settings.max_build_memory * _MEMORY_SHARE) // each
         most = min(_AHEAD * helpers.width() + 1, fitting)
         waiting = collections.deque(work for work in source.ahead if not work.offered)
         while True:

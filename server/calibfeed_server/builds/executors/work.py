@@ -20,7 +20,7 @@ class Work:
     offered: bool = False  # It is given out only once.
     away: bool = False
     answer: bytes | bytearray | memoryview | None = None  # As `answer` below gives it.
-    result: tuple[Mapped, bool] | None = None  # The same, unpickled, if the fold has mapped ahead.
+    mapped_here: tuple[Mapped, bool] | None = None  # As `map_ahead` below gives it.
     error: CalibfeedError | None = None  # It fails the build, if the fold gets so far.
     ticket: int = 0  # By which the helpers know it, if they need a number.
 
@@ -34,7 +34,7 @@ class Helpers(Protocol):
     fold_maps: bool
 
     def width(self) -> int:
-        """How many chunks they can work on at once."""
+        """How many chunks can be mapped at once, the fold's own included."""
 
     def has_room(self, fold_waits: bool) -> bool:
         """Whether to give them another chunk now. A fold that waits leaves its core to them."""
@@ -69,11 +69,14 @@ def answer(
 
 
 def map_ahead(mapper: Mapper, work: Work) -> None:
-    """Maps a chunk in this process before its turn, without any effect on the chunks before it."""
+    """Maps a chunk in this process before its turn, and notes whether fastokens was distrusted.
+
+    That verdict and any error wait for the chunk's turn. A crash or a hang ends the build at once.
+    """
     encoder = mapper.contexts[0].encoder
     before = encoder.mismatched
     try:
-        work.result = mapper(work.chunk), encoder.mismatched
+        work.mapped_here = mapper(work.chunk), encoder.mismatched
     except CalibfeedError as error:
         work.error = error
     encoder.mismatched = before

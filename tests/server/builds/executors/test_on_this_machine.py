@@ -34,6 +34,12 @@ def descendants(server):
     return psutil.Process(server.process.pid).children(recursive=True)
 
 
+def long_rows(folder, rows, length):
+    ids = pa.FixedSizeListArray.from_arrays(np.arange(rows * length, dtype=np.int32) % 200, length)
+    pq.write_table(pa.table({"input_ids": ids}), path := folder / f"{rows}.parquet")
+    return path
+
+
 def test_bytes_and_report_are_the_same_for_any_number_of_processes(
     client, start_server, trace, tokenizer, tmp_path
 ):
@@ -100,8 +106,7 @@ def test_memory_stays_level_at_ten_times_the_size(
     """The tables have 12 and 117 MiB. Each peak is of the build's own process, and of a helper."""
 
     def peaks(seed, rows):
-        ids = pa.FixedSizeListArray.from_arrays(np.arange(rows * 2048, dtype=np.int32) % 200, 2048)
-        pq.write_table(pa.table({"input_ids": ids}), path := tmp_path / f"{rows}.parquet")
+        path = long_rows(tmp_path, rows, 2048)
         trace.order(seed, **COSTLY)
         table, _, own = peak_of_build(traced_server, in_order(path, tokenizer, seed))
         assert table.num_rows == rows
@@ -179,8 +184,7 @@ def test_a_mismatch_in_a_chunk_that_is_mapped_ahead_leaves_the_earlier_ones_alon
 
 def test_a_helper_goes_on_while_the_build_s_own_process_maps(client, trace, tokenizer, tmp_path):
     """Each chunk, and each result, is larger than what a socket holds."""
-    ids = pa.FixedSizeListArray.from_arrays(np.arange(20 << 20, dtype=np.int32) % 200, 2 << 20)
-    pq.write_table(pa.table({"input_ids": ids}), path := tmp_path / "long.parquet")
+    path = long_rows(tmp_path, 10, 2 << 20)
     trace.order(128, slow={"2": 2}, **COSTLY)
     assert client.prepare(in_order(path, tokenizer, 128, seq_len=2 << 20)).num_rows == 10
     mapped = {each.number: each for each in trace.mapped(128)}
@@ -188,9 +192,26 @@ def test_a_helper_goes_on_while_the_build_s_own_process_maps(client, trace, toke
     assert all(mapped[number].ended < mapped[2].ended for number in (3, 4, 5, 6))
 
 
-@pytest.mark.parametrize("seeds", [[111], [112, 113]], ids=["one large build", "two"])
+def test_the_first_chunks_handed_out_keep_to_the_memory_that_earlier_results_call_for(
+    start_server, trace, tokenizer, tmp_path
+):
+    """A result has 12 MB and counts twice, so a quarter of 800 MiB allows eight chunks ahead."""
+    path = long_rows(tmp_path, 12, 3_000_000)
+    server = start_server(env=trace.env, cores=8, max_build_memory="800MiB")
+    trace.order(130, slow={"2": 1.5}, **COSTLY)
+    recipe = in_order(path, tokenizer, 130, seq_len=3_000_000)
+    assert calibfeed.Client(server.address).prepare(recipe).num_rows == 12
+    mapped = {each.number: each for each in trace.mapped(130)}
+    assert max(n for n, each in mapped.items() if each.started < mapped[2].ended) == 9
+
+
+@pytest.mark.parametrize(
+    ("seeds", "rows"),
+    [([111], 2000), ([129], None), ([112, 113], 2000)],
+    ids=["one large build", "of a whole source", "two"],
+)
 def test_a_small_build_passes_large_ones_on_a_server_of_one_worker(
-    client, traced_server, trace, texts, tokenizer, seeds
+    client, traced_server, trace, texts, tokenizer, seeds, rows
 ):
     client.prepare(in_order(texts, tokenizer, 114, num_samples=1))
     loads = trace.loads()
@@ -199,7 +220,7 @@ def test_a_small_build_passes_large_ones_on_a_server_of_one_worker(
         for seed in seeds:
             trace.order(seed, sleep=1, **COSTLY)
             large.append(
-                threads.submit(client.prepare, in_order(texts, tokenizer, seed, num_samples=2000))
+                threads.submit(client.prepare, in_order(texts, tokenizer, seed, num_samples=rows))
             )
             trace.wait_for_chunks(seed, 2)
         small = client.prepare(in_order(texts, tokenizer, seeds[0] + 100, num_samples=10))
