@@ -271,6 +271,14 @@ def test_an_import_obeys_the_limits_and_needs_the_admin_token(
         calibfeed.Client(strict.address, auth_token="boss").import_table(exported[2], names=[])
 
 
+@pytest.mark.parametrize("limit", ["max_upload_bytes", "cache_size"])
+def test_an_import_larger_than_an_upload_or_the_cache_is_refused(exported, start_server, limit):
+    client = calibfeed.Client(start_server(**{limit: 1000}).address)
+    with pytest.raises(LimitExceeded, match=f"The file, .*--{limit.replace('_', '-')}"):
+        client.import_table(exported[2])
+    assert client.datasets() == []
+
+
 def test_what_is_no_file_is_named(client, tmp_path):
     with pytest.raises(NotFound, match=r"gone\.calibfeed"):
         client.import_table(tmp_path / "gone.calibfeed")

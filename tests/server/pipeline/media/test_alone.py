@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from calibfeed import InvalidRequest, Source
+from calibfeed import Client, InvalidRequest, Source
 from harness import media
 from harness.media import VIT, WAV2VEC, WHISPER, assert_same, chat, own_batch, picture, shown, tone
 from harness.models import GPT2
@@ -47,6 +47,16 @@ def test_vit_gets_pixel_values_and_nothing_else(prepare, photos, tmp_path):
     for source, given in [(photos, VIT), (photos / "*/*", saved), (labelled, reference)]:
         [batch] = prepare(source, given).numpy(batch_size=3)
         assert_same(batch, reference(PICTURES, return_tensors="np"))
+
+
+def test_clips_travel_in_a_bundle(prepare, clips, start_server, tmp_path):
+    table = prepare(clips, WHISPER)
+    table.export(path := tmp_path / "clips.calibfeed")
+    far = start_server(env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "no-models")})
+    imported = Client(far.address).import_table(path)
+    [batch], [expected] = (each.numpy(batch_size=3) for each in (imported, table))
+    assert (imported.id, len(batch["input_features"])) == (table.id, 3)
+    assert_same(batch, expected)
 
 
 def test_a_model_whose_config_names_a_backbone(prepare, photos):

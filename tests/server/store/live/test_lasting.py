@@ -1,6 +1,7 @@
 """A live table among servers that are killed, share a folder, run short or lose files."""
 
 import signal
+import time
 
 import grpc
 import pytest
@@ -127,6 +128,29 @@ def test_readers_of_a_table_that_nobody_writes_to_get_an_error(server, start_ser
             reading.next()
     writer.put(numbered(3, 4))
     assert writer.seal().num_rows == 4
+
+
+def test_each_put_gives_the_readers_their_whole_wait_again(server, start_server):
+    """The table is older than the wait when the reader comes, and its last put is not."""
+    other = start_server(cache_dir=server.cache_dir, live_idle_seconds=2, heartbeat_seconds=0.05)
+    writer = open_writer(Client(server.address))
+    time.sleep(2)
+    before_the_put = time.time()
+    writer.put(numbered(0, 1))
+    reading = Reading(Client(other.address).dataset(writer.name).numpy(layout="strided"))
+    assert reading.next() == [0]
+    with pytest.raises(Unavailable, match="Nobody has written"):
+        reading.next()
+    assert time.time() >= before_the_put + 2
+
+
+def test_a_put_that_would_outgrow_the_cache_is_refused_and_loses_nothing(start_server, words):
+    client = Client(start_server(cache_size="100KB").address)
+    writer, record = open_writer(client, tokenizer=words), {"input_ids": [107] * 2000}
+    writer.put([record] * 7)
+    with pytest.raises(LimitExceeded, match="--cache-size"):
+        writer.put([record] * 7)
+    assert writer.seal().num_rows == 7
 
 
 def test_a_waiting_reader_does_not_hold_up_a_drain(server, start_server):

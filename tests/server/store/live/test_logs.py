@@ -114,18 +114,32 @@ def test_a_log_begins_after_a_few_puts_and_ends_when_full_or_at_a_large_one(
     assert busy.keys() == behind.keys() == start().keys() == expected
 
 
-def test_a_logged_put_takes_one_sync(start, monkeypatch):
-    busy, synced, real = start().put(*keys(FIRST + 1)), [], os.open
+def syncs_of_a_put(server, monkeypatch):
+    """The paths that one more put writes with O_SYNC or syncs, in order."""
+    synced, paths, real = [], {}, os.open
 
     def opened(path, flags, *rest):
         file = real(path, flags, *rest)
+        paths[file] = str(path)
         synced.extend([path] * (flags & os.O_SYNC == os.O_SYNC))
         return file
 
     monkeypatch.setattr(os, "open", opened)
-    monkeypatch.setattr(os, "fsync", synced.append)
-    busy.put("one more")
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append(paths[file]))
+    server.put("one more")
+    return synced
+
+
+def test_a_logged_put_takes_one_sync(start, monkeypatch):
+    synced = syncs_of_a_put(start().put(*keys(FIRST + 1)), monkeypatch)
     assert [path.endswith(".log") for path in synced] == [True]
+
+
+def test_a_put_with_a_file_of_its_own_syncs_that_file_and_then_its_folder(
+    start, folder, monkeypatch
+):
+    file, last = syncs_of_a_put(start().put("first"), monkeypatch)
+    assert os.path.dirname(file) == last == str(folder)
 
 
 @pytest.mark.parametrize("lost", [[9], [7, 8, 9], [6], [5, 7, 9]])
