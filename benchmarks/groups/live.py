@@ -15,6 +15,7 @@ from benchmarks.programs.exchange import ROWS, rows_of
 from benchmarks.programs.stopwatch import TOKENIZER
 from benchmarks.results import Figure, Row
 from benchmarks.run import ROOT, Run
+from calibfeed_server.builds.live.direct import EXAMINED_ROWS
 
 _TIMED_PUTS = 10
 
@@ -58,6 +59,7 @@ def _transfer_queue(job: dict[str, Any], folder: Path) -> Process:
     python = ROOT / ".envs" / "transfer-queue" / "bin" / "python"
     command = [ROOT / "tests" / "ray" / "run", python, "-m"]
     command += ["benchmarks.programs.with_transfer_queue", json.dumps(job)]
+    # Its default of 8 threads for torch in each process is meant for a larger machine.
     return Process(list(map(str, command)), folder, RAY_USAGE_STATS_ENABLED="0", TQ_NUM_THREADS="1")
 
 
@@ -86,7 +88,9 @@ def _growing(client: calibfeed.Client, run: Run) -> Row:
 
     def filled(name: str, parts: int) -> Any:
         writer = client.writer(name, tokenizer=TOKENIZER)
-        for _ in range(parts):
+        # With fewer rows than these, a table's puts take the slower way through a worker.
+        writer.put(rows[:1, :8].repeat(EXAMINED_ROWS, 1))
+        for _ in range(parts - 1):
             writer.put(rows[:1, :8])
         return writer
 

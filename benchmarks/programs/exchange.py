@@ -7,6 +7,7 @@ import multiprocessing
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,10 +44,16 @@ def _read(kind: Any, job: dict[str, Any], number: int, start: Any, done: Any) ->
         done.put((time.monotonic(), torch.cat(ends).tolist()))
 
 
-def measure(producer: Any, reader: Any, job: dict[str, Any]) -> None:
+def measure(
+    producer: Any,
+    reader: Any,
+    job: dict[str, Any],
+    clear: Callable[[str], object] = lambda queue: None,
+) -> None:
     """Prints each queue's tokens a second, from the first put to the last batch.
 
-    Before each queue, it says that it is ready and waits for a line.
+    Before each queue, it says that it is ready and waits for a line. After it, `clear` is called
+    outside the timing.
     """
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # An orderly exit ends the children too.
     context = multiprocessing.get_context("spawn")
@@ -61,7 +68,7 @@ def measure(producer: Any, reader: Any, job: dict[str, Any]) -> None:
     expected = sorted(
         job["puts"] * [end for n in range(EACH) for end in rows_of(n)[:, -1].tolist()]
     )
-    for _ in job["queues"]:
+    for queue in job["queues"]:
         start.wait(600)
         print("ready", flush=True)
         sys.stdin.readline()
@@ -70,6 +77,7 @@ def measure(producer: Any, reader: Any, job: dict[str, Any]) -> None:
         times, ends = zip(*(done.get(timeout=600) for _ in range(EACH)), strict=True)
         if sorted(end for each in ends for end in each) != expected:
             raise AssertionError("The readers did not get the rows that were put.")
+        clear(queue)
         print("rate", len(expected) * SEQ_LEN / (max(times) - began), flush=True)
     print("ready", flush=True)
     sys.stdin.readline()  # Ending takes time, which no other side is to pay for.

@@ -23,4 +23,4 @@ class Reader:
 
 
 if __name__ == "__main__":
-    exchange.measure(_writer, Reader, job())
+    exchange.measure(_writer, Reader, job(), calibfeed.Client(job()["server"]).remove)

@@ -46,5 +46,7 @@ class Reader:
 if __name__ == "__main__":
     cluster = ray.init(num_cpus=8, include_dashboard=False, _node_ip_address="127.0.0.1")
     transfer_queue.init(OmegaConf.create({"controller": {"polling_mode": True}}))
-    exchange.measure(Producer, Reader, job() | {"ray": cluster.address_info["address"]})
+    options = job() | {"ray": cluster.address_info["address"]}
+    # Its rows are numbered across all partitions, so those of earlier queues would slow it down.
+    exchange.measure(Producer, Reader, options, transfer_queue.get_client().clear_partition)
     ray.shutdown()
