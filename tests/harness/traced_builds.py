@@ -67,7 +67,7 @@ def install():
         note(
             seed=self.plan.recipe.seed, number=chunk.number, helper=helper, started=started,
             ended=time.time(), threads=len(os.listdir("/proc/self/task")),
-            node=os.environ.get("TEST_NODE"), mismatched=encoder.mismatched,
+            source=chunk.source, node=os.environ.get("TEST_NODE"), mismatched=encoder.mismatched,
             memory=psutil.Process().memory_info().rss / 1024**2, resting=POOLS.resting,
         )
         return mapped
@@ -82,6 +82,7 @@ if "calibfeed_server.builds.worker" in sys.orig_argv or "default_worker.py" in s
 class Mapping(NamedTuple):
     pid: int
     seed: int
+    source: int
     number: int
     helper: bool  # Whether it was another process than the build's own.
     started: float

@@ -86,7 +86,8 @@ def test_workers_read_shards_with_their_own_credentials_and_get_no_secret(site, 
     recipe = in_order(sources, site.tokenizer, 10)
     site.trace.order(10, cpu=0.04)
     expected, started = prepare(servers.local, recipe), time.time()
-    assert sum(each.helper for each in site.trace.mapped(10)) > 40, "the local copies did both"
+    by_copies = [each.source for each in site.trace.mapped(10) if each.helper]
+    assert min(map(by_copies.count, (0, 1))) > 4, "the local copies mapped chunks of both"
     assert not site.nodes_s3.seen() and not site.nodes_hub.asked
 
     assert prepare(servers.outside, recipe) == expected
