@@ -175,7 +175,7 @@ def test_a_mismatch_in_a_chunk_that_is_mapped_ahead_leaves_the_earlier_ones_alon
     client, trace, texts, tokenizer
 ):
     """The two helpers are held up by chunks 3 to 6, so the build's own process maps chunk 7."""
-    trace.order(127, mismatch=7, slow={"3": 0.5, "4": 0.5}, **COSTLY)
+    trace.order(127, mismatch=7, slow={"3": 2, "4": 2}, **COSTLY)
     assert rows_of(client.prepare(in_order(texts, tokenizer, 127))) == numbered_rows(2000)
     last = {each.number: each for each in trace.mapped(127)}
     assert not last[7].helper and last[7].ended < last[3].ended
