@@ -85,6 +85,10 @@ def test_workers_read_shards_with_their_own_credentials_and_get_no_secret(site, 
     sources = [url, publish(site, "org/gated", shards(records[1200:]))]
     recipe = in_order(sources, site.tokenizer, 10)
     site.trace.order(10, cpu=0.04)
+    site.trace.order(110, cpu=0.04)
+    prepare(servers.local, in_order(sources, site.tokenizer, 110, num_samples=2400))
+    assert sum(each.helper for each in site.trace.mapped(110)) > 40, "the local copies did both"
+    # Of a whole source, the worker maps a part itself.
     expected, started = prepare(servers.local, recipe), time.time()
     by_copies = [each.source for each in site.trace.mapped(10) if each.helper]
     assert min(map(by_copies.count, (0, 1))) > 4, "the local copies mapped chunks of both"

@@ -264,15 +264,18 @@ def test_a_build_uses_threads_only_while_it_has_all_cores(client, trace, texts, 
     assert [each.resting for each in trace.mapped(123)] == [False]
 
 
-def test_a_build_that_stalls_is_killed_with_its_helpers(start_server, trace, texts, tokenizer):
+@pytest.mark.parametrize(("seed", "rows", "count"), [(117, 2000, 3), (131, None, 2)])
+def test_a_build_that_stalls_is_killed_with_its_helpers(
+    start_server, trace, texts, tokenizer, seed, rows, count
+):
     server = start_server(env=trace.env, cores=2, max_stall_seconds=15)
-    trace.order(117, hang=9, **COSTLY)
+    trace.order(seed, hang=9, **COSTLY)
     with ThreadPoolExecutor() as threads:
-        recipe = in_order(texts, tokenizer, 117, num_samples=2000)
+        recipe = in_order(texts, tokenizer, seed, num_samples=rows)
         call = threads.submit(calibfeed.Client(server.address).prepare, recipe)
-        trace.wait_for_chunks(117, 9)
+        trace.wait_for_chunks(seed, 9)
         processes = descendants(server)
         with pytest.raises(calibfeed.LimitExceeded, match="--max-stall-seconds"):
             call.result()
-    assert len(processes) == 3
+    assert len(processes) == count
     wait_for(lambda: all(not p.is_running() or p.status() == "zombie" for p in processes), 10)
