@@ -129,7 +129,7 @@ class Origin:
     markup: int = 0  # Tokens that it puts around the turns.
     kinds: tuple[str, ...] = ()  # Of its attachments.
     wordless: bool = False  # Whether the model takes no tokens with them.
-    key: RecordKey = RecordKey()
+    key: RecordKey = RecordKey()  # What is hashed, so that another table knows the record.
     engine: str = "transformers"  # What encoded it.
 
 

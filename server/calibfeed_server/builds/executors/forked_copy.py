@@ -25,8 +25,10 @@ MOST_CHUNKS = 2  # One that it maps, and one that it goes on with.
 
 
 class ForkedCopy:
+    """A copy as its parent sees it. Its socket, `turns`, is readable when an answer is ready."""
+
     def __init__(self, mapper: Mapper, scratch: Path) -> None:
-        self.chunks: collections.deque[Work] = collections.deque()
+        self.chunks: collections.deque[Work] = collections.deque()  # Given, and not yet taken.
         self.since = 0.0  # When it began the first of them.
         self._inherited = _own_memory(psutil.Process())
         ours, theirs = (io.FileIO(end.detach(), "r+") for end in socket.socketpair())
@@ -44,7 +46,7 @@ class ForkedCopy:
         self._process = psutil.Process(self._pid)
 
     def give(self, work: Work, request: bytes) -> None:
-        """Raises OSError if the copy has ended, or the disk is full."""
+        """Hands the copy a chunk. Raises OSError if the copy has ended, or the disk is full."""
         _pass_on(next(self._to_fill), request, self.turns)
         if not self.chunks:
             self.since = time.monotonic()
@@ -78,12 +80,14 @@ def _serve(mapper: Mapper, turns: io.RawIOBase, slots: list[io.FileIO]) -> None:
 
 
 def _pass_on(slot: io.RawIOBase, data: bytes, turns: io.RawIOBase) -> None:
+    """Writes a message into the file, and tells the other process that it is there."""
     slot.seek(0)
     frames.send(slot, data)
     frames.send(turns)
 
 
 def _wait_for(slot: io.RawIOBase, turns: io.RawIOBase) -> bytearray:
+    """Reads the file's message, once the other process has said that it is there."""
     frames.receive(turns)
     slot.seek(0)
     return frames.receive(slot)

@@ -38,7 +38,7 @@ class Forks:
         # crash its process, and must not take the build along.
         self.fold_maps = mapper.plan.needs_every_record
         self._copies: list[ForkedCopy] = []
-        self._most: int | None = None  # Once memory has run short.
+        self._most: int | None = None  # A limit on copies, once memory or disk has run short.
         self._next_watch, self._overdue = 0.0, _OVERDUE_SECONDS
         self.most_bytes = 1
         self._ready = selectors.PollSelector()

@@ -95,7 +95,7 @@ class ParallelExecutor:
         return source.ahead.popleft()
 
     def _wait_for(self, source: "_Source", helpers: Helpers) -> None:
-        """Leaves the next chunk and the fold's own core to the helpers, until it is back."""
+        """Has the helpers map the next chunk, and leaves them the fold's core meanwhile."""
         work = source.ahead[0]
         if not work.offered and not self._checkpoint.has(work.chunk):
             while helpers.width() and not helpers.has_room(fold_waits=True):
@@ -113,7 +113,7 @@ class ParallelExecutor:
         work.offered = True
         self._feed(source, helpers, fold_waits=False)
         while work.away:
-            if own := next(self._unclaimed(source, helpers), None):
+            if own := next(self._free_chunks(source, helpers), None):
                 map_ahead(mapper, own)
             helpers.collect(source.ahead, wait=own is None)
             self._feed(source, helpers, fold_waits=False)
@@ -133,11 +133,11 @@ class ParallelExecutor:
 
     def _feed(self, source: "_Source", helpers: Helpers, fold_waits: bool) -> None:
         """Gives the helpers the earliest chunks that nobody has."""
-        unclaimed = self._unclaimed(source, helpers)
-        while helpers.has_room(fold_waits) and (work := next(unclaimed, None)):
+        free = self._free_chunks(source, helpers)
+        while helpers.has_room(fold_waits) and (work := next(free, None)):
             helpers.submit(work)
 
-    def _unclaimed(self, source: "_Source", helpers: Helpers) -> Iterator[Work]:
+    def _free_chunks(self, source: "_Source", helpers: Helpers) -> Iterator[Work]:
         """The chunks that nobody has, read ahead as far as is allowed. Each is given out once."""
         each = max(helpers.most_bytes, 2 * self._largest)  # At first, the helpers know no size.
         fitting = int(self._settings.max_build_memory * _MEMORY_SHARE) // each

@@ -127,10 +127,12 @@ def _without_white_space(texts: list[bytes]) -> Iterator[memoryview]:
     kept_ends, size = np.zeros_like(ends), 0
     for start in range(0, len(cells), _BLOCK_BYTES):
         block = cells[start : start + _BLOCK_BYTES]
-        places = np.flatnonzero(functools.reduce(operator.iand, map(block.__ne__, _WHITE_SPACE)))
+        is_kept = functools.reduce(operator.iand, (block != space for space in _WHITE_SPACE))
+        places = np.flatnonzero(is_kept)
         within = slice(*ends.searchsorted([start, start + len(block)], "right"))
         kept_ends[within] = size + places.searchsorted(ends[within] - start)
-        block.take(places, out=kept[size : size + len(places)], mode="wrap")  # It checks no bounds.
+        # No place needs wrapping, but in its default mode NumPy would copy through a buffer.
+        block.take(places, out=kept[size : size + len(places)], mode="wrap")
         size += len(places)
     return (kept.data[low:high] for low, high in itertools.pairwise([0, *kept_ends.tolist()]))
 
