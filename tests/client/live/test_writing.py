@@ -357,3 +357,12 @@ def test_puts_that_skip_the_worker_give_the_table_of_those_that_do_not(client, s
         Source(rows=puts[1] + numbered(0, 1)), tokenizer=SMOL, num_samples=None, exclude=table
     )
     assert client.prepare(held).report.dropped == {"excluded": 2}
+
+
+@pytest.mark.parametrize(("shape", "examined"), [((128, 8), 2), ((32, 2048), 2), ((64, 2048), 1)])
+def test_puts_of_ids_have_findings_until_the_table_has_many_rows_or_many_tokens(
+    client, shape, examined
+):
+    writer, same_rows = open_writer(client, seq_len=shape[1]), np.full(shape, 500)
+    kinds = [[each["kind"] for each in writer.put(same_rows)["findings"]] for _ in range(3)]
+    assert kinds == [["duplicates"]] * examined + [[]] * (3 - examined)

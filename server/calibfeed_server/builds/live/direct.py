@@ -7,7 +7,6 @@ that might be cut, dropped or refused is left to the pipeline, so that only that
 import functools
 import struct
 import time
-import zlib
 from collections import Counter
 from typing import Any
 
@@ -15,12 +14,13 @@ import numpy as np
 
 from calibfeed.contract.wire.puts import BareRows
 from calibfeed_server.pipeline.report.histograms import histogram
-from calibfeed_server.store.live.parts import Put
+from calibfeed_server.store.live.parts import Put, checksum_of
 from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.row_blocks import RowBlock
 
-# Findings come from the pipeline, so it gets all puts until the table has so many rows.
+# Findings come from the pipeline, so it gets all puts until the table has so many rows or bytes.
 EXAMINED_ROWS = 256
+EXAMINED_BYTES = 512 * 1024
 # Larger puts would hold up the event loop.
 _MOST_TOKENS = 2**20
 _MOST_ROWS = 4096
@@ -35,7 +35,7 @@ def direct_part(table: LiveTable, key: str, rows: BareRows) -> tuple[Put, bytes]
     seq_len = recipe["seq_len"]
     least = seq_len if recipe["fit"] in ("full", "window") else max(recipe["min_len"] or 0, 1)
     if (
-        table.num_rows < EXAMINED_ROWS
+        (table.num_rows < EXAMINED_ROWS and table.size < EXAMINED_BYTES)
         or not (0 < len(ids) <= _MOST_TOKENS and len(lengths) <= _MOST_ROWS)
         or table.terms["is_processor"]
         or recipe["fit"] not in ("truncate", "full", "window")
@@ -47,7 +47,7 @@ def direct_part(table: LiveTable, key: str, rows: BareRows) -> tuple[Put, bytes]
         return None
     report = _report(tuple(lengths), seq_len)
     body = b"".join([struct.pack(f"<{len(lengths)}I", *lengths), ids.data])
-    checksum, kind = zlib.crc32(body), ids.dtype.str
+    checksum, kind = checksum_of(body), ids.dtype.str
     put = Put(key, time.time(), report, table_bytes=len(body), checksum=checksum, bare_type=kind)
     return put, body
 

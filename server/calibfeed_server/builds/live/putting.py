@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-import zlib
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -19,7 +18,7 @@ from calibfeed_server.builds.live.direct import direct_part, position_of
 from calibfeed_server.builds.live.tasks import PutTask, Records
 from calibfeed_server.runtime import metrics
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.store.live.parts import Put
+from calibfeed_server.store.live.parts import Put, checksum_of
 from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.live.tables import LiveTables
 from calibfeed_server.store.naming import Naming
@@ -161,7 +160,7 @@ def _as_part(table: LiveTable, key: str, made: dict[str, Any], task: PutTask) ->
         made["digests"],
         table_bytes=len(body) - made["hash_bytes"],
         hash_bytes=made["hash_bytes"],
-        checksum=zlib.crc32(body),
+        checksum=checksum_of(body),
     )
     return put, body
 

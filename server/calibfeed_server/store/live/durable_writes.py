@@ -1,48 +1,61 @@
 """Writes that are on the disk when they return."""
 
 import errno
+import mmap
 import os
-
-import numpy as np
+import weakref
 
 from calibfeed_server.store import locks
 
 # A write past the page cache must be aligned, in memory and in the file, to the disk's blocks.
 BLOCK_BYTES = 4096
 _PAST_THE_CACHE = getattr(os, "O_DIRECT", 0)  # macOS has none.
+_SYNCED = os.O_WRONLY | os.O_SYNC
 
 
 def write_durably(path: str, data: bytes | memoryview, flags: int, at: int = 0) -> None:
     """Writes into a file and syncs it, in fewer system calls than a file object makes."""
-    with locks.opened(path, os.O_WRONLY | os.O_SYNC | flags) as file:
-        rest = memoryview(data)
-        while rest:
-            written = os.pwrite(file, rest, at)
-            rest, at = rest[written:], at + written
+    with locks.opened(path, _SYNCED | flags) as file:
+        _write_all(file, memoryview(data), at)
 
 
-def write_blocks(path: str, blocks: memoryview, at: int) -> None:
-    """Writes what `in_blocks` gave into an existing file, past the page cache where that works.
+def _write_all(file: int, rest: memoryview, at: int) -> None:
+    while rest:
+        written = os.pwrite(file, rest, at)
+        rest, at = rest[written:], at + written
 
-    Filling new pages of the cache is a large part of the wait for a synced write.
+
+class BlockWriter:
+    """Writes up to `most` bytes at a time into one existing file, in whole blocks.
+
+    It goes past the page cache where that works, since filling new pages of the cache is a large
+    part of the wait for a synced write. The file stays open until this object is dropped.
     """
-    try:
-        write_durably(path, blocks, _PAST_THE_CACHE, at)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # That is how a file system refuses the flag or the size.
-            raise
-        write_durably(path, blocks, 0, at)
 
+    def __init__(self, path: str, most: int) -> None:
+        self.path = path
+        self._memory = memoryview(mmap.mmap(-1, padded(most), mmap.MAP_PRIVATE))  # It is aligned.
+        self._file: int | None = None
 
-def in_blocks(head: bytes, rest: bytes) -> memoryview:
-    """The two pieces and then zeros, in whole blocks of aligned memory."""
-    used = len(head) + len(rest)
-    memory = np.empty(padded(used) + BLOCK_BYTES, np.uint8)
-    start = -memory.__array_interface__["data"][0] % BLOCK_BYTES
-    blocks = memory.data[start : start + padded(used)]
-    blocks[: len(head)], blocks[len(head) : used] = head, rest
-    blocks[used:] = bytes(len(blocks) - used)
-    return blocks
+    def write(self, head: bytes, rest: bytes, at: int) -> None:
+        """Writes the two pieces, and zeros up to the end of a block."""
+        used = len(head) + len(rest)
+        blocks = self._memory[: padded(used)]
+        blocks[: len(head)], blocks[len(head) : used] = head, rest
+        blocks[used:] = bytes(len(blocks) - used)
+        try:
+            _write_all(
+                self._open(_PAST_THE_CACHE) if self._file is None else self._file, blocks, at
+            )
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # That is how a file system refuses the flag or size.
+                raise
+            _write_all(self._open(0), blocks, at)
+
+    def _open(self, flags: int) -> int:
+        self._file = os.open(self.path, _SYNCED | flags)
+        weakref.finalize(self, os.close, self._file)
+        return self._file
 
 
 def padded(size: int) -> int:

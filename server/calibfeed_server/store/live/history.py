@@ -84,6 +84,11 @@ class History:
         added = logs.add(number, draft) if logs else draft.place(parts.file_name(number))
         return self._stays_open() and added
 
+    def close_log_file(self) -> None:
+        """Closes the file that `add` keeps open for the next put. A removed one frees its room."""
+        if self._logs:
+            self._logs.close_file()
+
     def _stays_open(self) -> bool:
         """Whether the table is still open after a write. If not, it removes what was written."""
         if not (is_open := self.is_open()):

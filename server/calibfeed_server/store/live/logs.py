@@ -22,12 +22,7 @@ from typing import NamedTuple
 
 from calibfeed.contract.errors import CalibfeedError
 from calibfeed_server.store.live import parts
-from calibfeed_server.store.live.durable_writes import (
-    in_blocks,
-    padded,
-    write_blocks,
-    write_durably,
-)
+from calibfeed_server.store.live.durable_writes import BlockWriter, padded, write_durably
 from calibfeed_server.store.live.parts import InLog, Read, part_name
 from calibfeed_server.store.live.shelves import Draft, FolderShelf, create
 from calibfeed_server.store.scratch import sync
@@ -72,6 +67,7 @@ class Logs:
         self._newest: int | None = None  # The log of the last of those.
         self._scanned: dict[int, tuple[int, int]] = {}  # By log: the next number, and its offset.
         self._streak = _NO_STREAK
+        self._writer: BlockWriter | None = None
 
     def would_log(self, draft: Draft) -> bool:
         """Whether this part, if it came next, would go into a log."""
@@ -96,6 +92,10 @@ class Logs:
         finally:
             self._streak = streak
 
+    def close_file(self) -> None:
+        """Closes the file of this server's log. The log goes on: the next put opens it again."""
+        self._writer = None
+
     def _end_newest(self) -> None:
         """Ends the newest log. A server that logs without a pause would else win every number."""
         if self._newest is not None:
@@ -108,11 +108,11 @@ class Logs:
         log, end = (before.log, padded(before.stop)) if before else (number, 0)
         if number - log >= MOST_ENTRIES:
             log, end = number, 0
-        entry = in_blocks(_HEADER.pack(len(data), self._stamp(number, len(data))), data)
+        header = _HEADER.pack(len(data), self._stamp(number, len(data)))
         try:
             if end:
-                self._extend(log, number, entry, end)
-            elif not self._begin(number, bytes(entry)):
+                self._extend(log, number, header, data, end)
+            elif not self._begin(number, header + data):
                 return False
         except OSError as error:
             if error.errno in _SURE_FAILURES:
@@ -127,18 +127,20 @@ class Logs:
     def _begin(self, number: int, entry: bytes) -> bool:
         """Starts a log. Its first marker is synced, so that the log is found after a power cut."""
         name, marker = part_name(self._id, number), parts.encode_marker(InLog(number))
-        if not create(self._shelf, self._log_name(number), entry):
+        if not create(self._shelf, self._log_name(number), entry.ljust(padded(len(entry)), b"\0")):
             return False
         write_durably(self._open_path(number), marker, os.O_CREAT | os.O_EXCL)
         os.link(self._open_path(number), self._shelf.path(name))
         self._shelf.settle(name.rpartition("/")[0])
         return True
 
-    def _extend(self, log: int, number: int, entry: memoryview, end: int) -> None:
+    def _extend(self, log: int, number: int, header: bytes, data: bytes, end: int) -> None:
         """Writes an entry at a log's end, and links its marker."""
-        path = self._shelf.path
-        write_blocks(path(self._log_name(log)), entry, end)
-        os.link(self._open_path(log), path(part_name(self._id, number)))
+        path = self._shelf.path(self._log_name(log))
+        if self._writer is None or self._writer.path != path:
+            self._writer = BlockWriter(path, _HEADER.size + MOST_LOGGED_BYTES)
+        self._writer.write(header, data, end)
+        os.link(self._open_path(log), self._shelf.path(part_name(self._id, number)))
 
     def _take_back(self, log: int, number: int, end: int) -> None:
         """Removes an entry. A network mount can report an error for a link that it has made."""

@@ -10,10 +10,11 @@ A put that lies in a log has a marker for its part: no body, and a description t
 import contextlib
 import json
 import struct
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from zlib_ng import zlib_ng
 
 from calibfeed.contract.errors import CalibfeedError, InvalidRequest
 
@@ -64,6 +65,11 @@ class InLog:
     log: int  # The number of that log's first put.
 
 
+def checksum_of(data: bytes | memoryview) -> int:
+    """The CRC-32. Python's own zlib may take several times as long for it."""
+    return zlib_ng.crc32(data)
+
+
 def file_name(number: int) -> str:
     return f"{number:012}"
 
@@ -82,7 +88,7 @@ def encode_marker(marker: InLog) -> bytes:
 
 def _encode(body: bytes, description: Put | InLog, version: int) -> bytes:
     described = json.dumps(vars(description)).encode()
-    tail = _TAIL.pack(len(described), zlib.crc32(described), _MARK, version)
+    tail = _TAIL.pack(len(described), checksum_of(described), _MARK, version)
     return b"".join([body, described, tail])
 
 
@@ -96,7 +102,7 @@ def read_part(read: Read, name: str, last: int = _USUAL_DESCRIPTION_BYTES) -> Pu
     refuse_newer(version, name, MARKER_VERSION)
     if (needed := length + _TAIL.size) > len(data) == last:
         return read_part(read, name, needed)
-    if zlib.crc32(described := data[-needed : -_TAIL.size]) != checksum:
+    if checksum_of(described := data[-needed : -_TAIL.size]) != checksum:
         raise damaged(name)
     kind = InLog if version == MARKER_VERSION else Put
     return kind(**json.loads(described))
@@ -105,7 +111,7 @@ def read_part(read: Read, name: str, last: int = _USUAL_DESCRIPTION_BYTES) -> Pu
 def read_body(read: Read, put: Put) -> memoryview | None:
     """A part's table and hashes, or None if it is missing or does not match its description."""
     body = memoryview(read(None) or b"")[: put.size]
-    return body if len(body) == put.size and zlib.crc32(body) == put.checksum else None
+    return body if len(body) == put.size and checksum_of(body) == put.checksum else None
 
 
 def is_whole(data: bytes) -> bool:

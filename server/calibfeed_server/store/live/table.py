@@ -1,6 +1,7 @@
 """One live table as this server knows it: its puts so far, and how it learns of more."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -8,7 +9,9 @@ from typing import Any
 
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed_server.store.live.history import History, News, Terms
+from calibfeed_server.store.live.log_thread import LogThread
 from calibfeed_server.store.live.parts import Put, encode_part
+from calibfeed_server.store.live.shelves import Draft
 from calibfeed_server.store.live.wakeups import Wakeups
 
 log = logging.getLogger(__name__)
@@ -50,6 +53,7 @@ class LiveTable:
         self.line = asyncio.Lock()  # Where this server's puts wait for the lease of replicas.
         self._wakeups = wakeups
         self._in_thread = in_thread
+        self._log_thread = LogThread(history.close_log_file)
         self._turn = asyncio.Lock()
         self._adding = 0
         self._tasks: set[asyncio.Task[None]] = set()
@@ -148,7 +152,7 @@ class LiveTable:
                 while not is_done():
                     self.refuse_if_ended()
                     check()
-                    if await self._in_thread(self.history.add, number := len(self.puts), draft):
+                    if await self._store(number := len(self.puts), draft):
                         self._note(put)
                         added(number)
                         return True
@@ -159,6 +163,12 @@ class LiveTable:
         finally:
             self._adding -= 1
             draft.discard()
+
+    def _store(self, number: int, draft: Draft) -> Awaitable[bool]:
+        """Has a thread try to make the draft this part."""
+        if self.history.would_log(draft):
+            return self._log_thread.run(functools.partial(self.history.add, number, draft))
+        return self._in_thread(self.history.add, number, draft)
 
     def refuse_if_ended(self) -> None:
         if self.ended:

@@ -9,6 +9,7 @@ import contextlib
 import errno
 import os
 import socket
+import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -28,6 +29,8 @@ Woken = Callable[[str | None], None]
 _CHANNEL = "calibfeed:live"
 _RECONNECT_SECONDS = 1.0
 _SILENT_SECONDS = 60.0
+# A server trusts its list of the others' pipes for so long, since it may announce each millisecond.
+LISTED_SECONDS = 0.05
 
 
 class Wakeups(Protocol):
@@ -47,6 +50,8 @@ class PipeWakeups:
         self._host = f"{socket.gethostname()}."
         self._path = folder / f"{self._host}{uuid.uuid4().hex}.pipe"
         self._listening: contextlib.ExitStack | None = None
+        self._others: list[Path] = []
+        self._listed_at = -float("inf")
 
     def listen(self, woken: Woken) -> None:
         if self._listening and self._path.exists():
@@ -63,12 +68,17 @@ class PipeWakeups:
             loop.add_reader(pipe, _pass_on, pipe, woken)
             stack.callback(loop.remove_reader, pipe)
             woken(None)
+            # Once more, for the puts of servers that did not yet know of this pipe.
+            stack.callback(loop.call_later(2 * LISTED_SECONDS, woken, None).cancel)
 
     async def announce(self, id: str) -> None:
-        with contextlib.suppress(OSError):
-            for name in os.listdir(self._folder):
-                if name.endswith(".pipe") and name != self._path.name:
-                    self._tell(self._folder / name, id)
+        if (now := time.monotonic()) - self._listed_at > LISTED_SECONDS:
+            with contextlib.suppress(OSError):
+                pipes = (name for name in os.listdir(self._folder) if name.endswith(".pipe"))
+                self._others = [self._folder / name for name in pipes if name != self._path.name]
+                self._listed_at = now
+        for path in self._others:
+            self._tell(path, id)
 
     def _tell(self, path: Path, id: str) -> None:
         try:

@@ -10,6 +10,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from fcntl import F_GETFL, fcntl
 
+import psutil
 import pytest
 
 from calibfeed import CalibfeedError, Client, InvalidRequest
@@ -21,6 +22,7 @@ from calibfeed_server.store.live.shelves import FolderShelf
 from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.live.wakeups import PipeWakeups
 from harness.live import Reading, all_numbers, numbered, open_writer
+from harness.server import wait_for
 
 ID = "a" * 32
 FIRST = logs.PUTS_BEFORE_A_LOG  # The number of the first put that one server logs.
@@ -114,31 +116,34 @@ def test_a_log_begins_after_a_few_puts_and_ends_when_full_or_at_a_large_one(
     assert busy.keys() == behind.keys() == start().keys() == expected
 
 
-def syncs_of_a_put(server, monkeypatch):
-    """The paths that one more put writes with O_SYNC or syncs, in order."""
-    synced, paths, real = [], {}, os.open
+def syncs_of_puts(server, monkeypatch, count=1):
+    """The paths that further puts write with O_SYNC or sync, in order."""
+    synced, paths, real_open, real_pwrite = [], {}, os.open, os.pwrite
 
-    def opened(path, flags, *rest):
-        file = real(path, flags, *rest)
-        paths[file] = str(path)
-        synced.extend([path] * (flags & os.O_SYNC == os.O_SYNC))
+    def opened(path, *rest):
+        paths[file := real_open(path, *rest)] = str(path)
         return file
 
+    def written(file, *rest):
+        synced.extend([paths[file]] * (fcntl(file, F_GETFL) & os.O_SYNC == os.O_SYNC))
+        return real_pwrite(file, *rest)
+
     monkeypatch.setattr(os, "open", opened)
+    monkeypatch.setattr(os, "pwrite", written)
     monkeypatch.setattr(os, "fsync", lambda file: synced.append(paths[file]))
-    server.put("one more")
+    server.put(*keys(count, "more"))
     return synced
 
 
 def test_a_logged_put_takes_one_sync(start, monkeypatch):
-    synced = syncs_of_a_put(start().put(*keys(FIRST + 1)), monkeypatch)
-    assert [path.endswith(".log") for path in synced] == [True]
+    synced = syncs_of_puts(start().put(*keys(FIRST + 1)), monkeypatch, 3)
+    assert [path.endswith(".log") for path in synced] == [True] * 3
 
 
 def test_a_put_with_a_file_of_its_own_syncs_that_file_and_then_its_folder(
     start, folder, monkeypatch
 ):
-    file, last = syncs_of_a_put(start().put("first"), monkeypatch)
+    file, last = syncs_of_puts(start().put("first"), monkeypatch)
     assert os.path.dirname(file) == last == str(folder)
 
 
@@ -251,10 +256,12 @@ def test_a_file_system_that_refuses_direct_writes_gets_the_same_log(
         "pwrite": lambda file, *rest: refuse(fcntl(file, F_GETFL)) or real_pwrite(file, *rest),
     }
     monkeypatch.setattr(os, refusing, stand_ins[refusing])
-    start().put(*keys(FIRST + 3))
-    assert len(refused) == 2
+    busy = start().put(*keys(FIRST + 3))
+    busy.history.close_log_file()
+    busy.put("later")
+    assert len(refused) == 2  # Once for each time that the file is opened.
     assert log_numbers(folder) == [FIRST]
-    assert start().keys() == keys(FIRST + 3)
+    assert start().keys() == [*keys(FIRST + 3), "later"]
 
 
 @pytest.mark.parametrize("lost_markers", [False, True])
@@ -319,6 +326,50 @@ def test_a_put_that_another_server_placed_counts_as_added(start, tmp_path, befor
     before_link(7, lambda link: start())
     assert asyncio.run(add_all()) == [True] * 9
     assert start().keys() == keys(9)
+
+
+def test_an_error_on_the_thread_of_a_log_reaches_the_writer_and_later_puts_go_on(
+    start, tmp_path, before_link
+):
+    async def add_all():
+        history, wakeups = History(FolderShelf(tmp_path), ID), PipeWakeups(tmp_path)
+        table = LiveTable(history, {"created": 0}, wakeups, asyncio.to_thread)
+        adding = (table.add(*part_of(key), lambda: None) for key in keys(16))
+        return await asyncio.gather(*adding, return_exceptions=True)
+
+    before_link(7, failing(errno.ENOSPC))
+    outcomes = dict(zip(keys(16), asyncio.run(add_all()), strict=True))
+    [refused] = (key for key, outcome in outcomes.items() if outcome is not True)
+    assert outcomes.pop(refused).errno == errno.ENOSPC
+    assert sorted(start().keys()) == sorted(outcomes)
+
+
+def test_a_pause_closes_the_file_of_a_log_and_the_next_put_goes_on_in_it(start, tmp_path, folder):
+    def is_open():
+        return any(file.path.startswith(str(folder)) for file in psutil.Process().open_files())
+
+    async def add_with_pauses():
+        history, wakeups = History(FolderShelf(tmp_path), ID), PipeWakeups(tmp_path)
+        table = LiveTable(history, {"created": 0}, wakeups, asyncio.to_thread)
+        for some in (keys(FIRST + 3), ["later"]):
+            for key in some:
+                await table.add(*part_of(key), lambda: None)
+            await asyncio.to_thread(wait_for, lambda: not is_open(), 30)
+
+    asyncio.run(add_with_pauses())
+    assert log_numbers(folder) == [FIRST]
+    assert start().keys() == [*keys(FIRST + 3), "later"]
+
+
+def test_the_largest_put_that_is_logged_fits_and_leaves_nothing_in_a_later_entry(start, folder):
+    repeats = logs.MOST_LOGGED_BYTES - 1000
+    repeats += logs.MOST_LOGGED_BYTES - len(encode_part(*part_of("x", repeats)))
+    while len(encode_part(*part_of("x", repeats))) > logs.MOST_LOGGED_BYTES:
+        repeats -= 1  # Its checksum may have gained a digit.
+    start().put(*keys(FIRST + 1)).put("x", repeats=repeats).put("small")
+    log = (folder / f"{parts.file_name(FIRST)}.log").read_bytes()
+    assert log[-BLOCK_BYTES + 8 :] == encode_part(*part_of("small")).ljust(BLOCK_BYTES - 8, b"\0")
+    assert start().keys() == [*keys(FIRST + 1), "x", "small"]
 
 
 def test_a_put_into_a_log_after_the_table_is_gone_leaves_nothing(start, folder):

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from calibfeed_server.store.live import wakeups
 from calibfeed_server.store.live.history import History
 from calibfeed_server.store.live.parts import Put
 from calibfeed_server.store.live.shelves import FolderShelf
@@ -94,6 +95,26 @@ def test_all_readers_hear_of_a_put_whose_caller_left_while_it_was_stored(tmp_pat
         await asyncio.wait_for(readers, 30)
         listening.close()
         assert putting.cancelled() and ours.num_rows == theirs.num_rows == 1
+
+    asyncio.run(scenario())
+
+
+def test_a_server_that_starts_to_listen_between_two_quick_puts_hears_of_the_second(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(wakeups, "LISTED_SECONDS", 0.3)
+
+    async def scenario():
+        ours, theirs = opened(tmp_path, []), opened(tmp_path, [])
+        await put(ours, "first", 1)
+        await asyncio.sleep(0)  # The put is announced, to nobody.
+        (listening := PipeWakeups(tmp_path)).listen(lambda id: theirs.wake())
+        await theirs.refresh()
+        await put(ours, "second", 1)
+        await asyncio.wait_for(until_it_has(theirs, 2), 30)
+        await put(ours, "third", 1)  # By now it is known.
+        await asyncio.wait_for(until_it_has(theirs, 3), 30)
+        listening.close()
 
     asyncio.run(scenario())
 
