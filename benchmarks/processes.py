@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -115,6 +116,23 @@ def alone(started: Process) -> tuple[Timed, float]:
 
 def descendants(process: Process) -> list[int]:
     return [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+
+
+@contextlib.contextmanager
+def paused(*processes: Process) -> Iterator[None]:
+    """Stops the processes and their descendants meanwhile, since some use the CPU when idle."""
+    pids = [pid for process in processes for pid in (process.pid, *descendants(process))]
+
+    def send(number: int) -> None:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    try:
+        send(signal.SIGSTOP)
+        yield
+    finally:
+        send(signal.SIGCONT)
 
 
 def cpu_seconds(*processes: Process) -> float:

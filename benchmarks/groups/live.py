@@ -10,7 +10,7 @@ from typing import Any
 
 import calibfeed
 from benchmarks import builds
-from benchmarks.processes import Process, program
+from benchmarks.processes import Process, paused, program
 from benchmarks.programs.exchange import ROWS, rows_of
 from benchmarks.programs.stopwatch import TOKENIZER
 from benchmarks.results import Figure, Row
@@ -18,6 +18,8 @@ from benchmarks.run import ROOT, Run
 from calibfeed_server.builds.live.direct import EXAMINED_ROWS
 
 _TIMED_PUTS = 10
+# Before and after its turn, a side has so long for its timers and its clearing up.
+_SETTLING_SECONDS = 0.25
 
 
 def measure(run: Run) -> Iterator[Row]:
@@ -47,9 +49,12 @@ def _rates(sides: dict[str, Process], repeats: int) -> list[Figure]:
             side.line("ready")
         for _ in range(1 + repeats):
             for name, side in sides.items():
-                side.tell()
-                rates[name].append(float(side.line("rate ")) / 1e6)
-                side.line("ready")
+                with paused(*(other for other in sides.values() if other is not side)):
+                    time.sleep(_SETTLING_SECONDS)
+                    side.tell()
+                    rates[name].append(float(side.line("rate ")) / 1e6)
+                    side.line("ready")
+                    time.sleep(_SETTLING_SECONDS)
         for side in sides.values():
             side.wait()
     return [Figure(name, "M tokens/s", own[1:]) for name, own in rates.items()]
