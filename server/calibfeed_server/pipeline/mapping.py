@@ -61,8 +61,7 @@ class Mapped:
     @property
     def nbytes(self) -> int:
         """The size of its tokens and of a processor's tensors."""
-        packed = (getattr(own, "packed", None) for own in set(self.samples.about.tolist()))
-        return self.samples.ids.nbytes + sum(own.nbytes for own in packed if own is not None)
+        return self.samples.ids.nbytes + sum(map(len, self.samples.tensors()))
 
 
 class Mapper:

@@ -141,6 +141,13 @@ class Samples:
         spans = zip(self.facts["start"].tolist(), self.sizes.tolist(), strict=True)
         return [self.ids[start : start + size] for start, size in spans]
 
+    def tensors(self) -> list[Any]:
+        """The bytes of each record's tensors, or nothing if none has any."""
+        if all(getattr(own, "packed", None) is None for own in set(self.about.tolist())):
+            return []
+        packed = (getattr(own, "packed", None) for own in self.about)
+        return [b"" if own is None else own.data for own in packed]
+
     def take(self, which: Which) -> "Samples":
         """Some of the records. Their tokens are not copied."""
         facts = self.facts.view(_OPAQUE)[which].view(FACTS)

@@ -68,7 +68,7 @@ def token_hashes(files: Sequence[str], numbers: Counts, indexes: Counts, tokens:
 def sample_digests(samples: Samples) -> Values:
     """For each sample, 16 bytes that are equal for samples with the same tokens and tensors."""
     data: Iterable[Any] = _bytes_of(Lists(samples.flat(samples.ids), samples.sizes))
-    if tensors := _tensors(samples):
+    if tensors := samples.tensors():
         data = map(b"".join, zip(data, tensors, strict=True))
     return _digests(data)[:, :2].copy().view("V16")[:, 0]
 
@@ -77,18 +77,10 @@ def sample_checksums(samples: Samples) -> Hashes:
     """Like `sample_digests`, far faster, and only good enough to estimate a share of duplicates."""
     tokens = _bytes_of(Lists(samples.flat(samples.ids), samples.sizes))
     checks = np.fromiter(map(xxhash.xxh3_64_intdigest, tokens), np.uint64, len(samples))
-    for at, tensors in enumerate(_tensors(samples)):
+    for at, tensors in enumerate(samples.tensors()):
         if len(tensors):
             checks[at] = xxhash.xxh3_64_intdigest(tensors, int(checks[at]))
     return checks
-
-
-def _tensors(samples: Samples) -> list[Any]:
-    """The bytes of each record's tensors, or nothing if none has any."""
-    if all(getattr(own, "packed", None) is None for own in set(samples.about.tolist())):
-        return []
-    packed = (getattr(own, "packed", None) for own in samples.about)
-    return [b"" if own is None else own.data for own in packed]
 
 
 def _bytes_of(lists: Lists) -> Iterator[memoryview]:
