@@ -16,7 +16,7 @@ CHUNK_RECORDS = 50
 # It runs as a worker starts, here or on Ray. `ORDERS` is read for each chunk, and can make it slow
 # or fatal. "cpu" is spent only in a build's own process, where it decides whether to get help.
 _HOOK = """
-import json, os, signal, sys, time
+import json, os, resource, signal, sys, time
 
 def note(**fields):
     with open(TRACE, "a") as file:
@@ -34,7 +34,7 @@ def install():
     parallel._WORTH_FORKING_SECONDS /= 4  # As chunks are small here, so is the work that pays.
     parallel._WORTH_MAPPING_BESIDE_SECONDS = parallel._WORTH_FORKING_SECONDS
     real_map, real_load, real_run = mapping.Mapper.__call__, loading.load_tokenizer, tasks.Task.run
-    folding = set()
+    folding, file_limits = set(), resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def run(*arguments):
         folding.add(os.getpid())
@@ -64,12 +64,16 @@ def install():
         encoder = self.contexts[0].encoder
         encoder.mismatched |= chunk.number == orders.get("mismatch")
         mapped = real_map(self, chunk)
+        resource.setrlimit(resource.RLIMIT_FSIZE, file_limits)  # The note must always fit.
         note(
             seed=self.plan.recipe.seed, number=chunk.number, helper=helper, started=started,
             ended=time.time(), threads=len(os.listdir("/proc/self/task")),
             source=chunk.source, node=os.environ.get("TEST_NODE"), mismatched=encoder.mismatched,
             memory=psutil.Process().memory_info().rss / 1024**2, resting=POOLS.resting,
         )
+        if helper and chunk.number >= orders.get("no_room", sys.maxsize):
+            # As on a disk that fills up, the kernel takes the result's start and refuses the rest.
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, file_limits[1]))
         return mapped
 
     mapping.Mapper.__call__, loading.load_tokenizer, tasks.Task.run = traced, load, run

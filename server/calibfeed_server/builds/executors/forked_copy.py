@@ -1,7 +1,8 @@
 """One copy of a build's process, which maps the chunks that it is given, in their order.
 
 A chunk and then its result lie in a nameless file, and a socket only says whose turn it is. So
-neither process has to wait for the other to take a message, however large that is.
+neither process has to wait for the other to take a message, however large that is. If a
+copy cannot write a result, the socket carries the reason.
 """
 
 import collections
@@ -22,6 +23,10 @@ from calibfeed_server.builds.executors.work import Work, answer
 from calibfeed_server.pipeline.mapping import Mapper
 
 MOST_CHUNKS = 2  # One that it maps, and one that it goes on with.
+
+
+class ResultNotWritten(Exception):
+    """A copy could not write its result, as on a full disk. The message is the system's reason."""
 
 
 class ForkedCopy:
@@ -47,15 +52,21 @@ class ForkedCopy:
 
     def give(self, work: Work, request: bytes) -> None:
         """Hands the copy a chunk. Raises OSError if the copy has ended, or the disk is full."""
-        _pass_on(next(self._to_fill), request, self.turns)
+        _write(next(self._to_fill), request)
+        frames.send(self.turns)
         if not self.chunks:
             self.since = time.monotonic()
         self.chunks.append(work)
         work.away = True
 
     def take(self) -> int:
-        """Fills in its first chunk's answer and gives its size. Raises EOFError if it ended."""
-        data = _wait_for(next(self._to_read), self.turns)
+        """Fills in its first chunk's answer and gives its size.
+
+        Raises EOFError if the copy has ended, and ResultNotWritten if it could not write.
+        """
+        if reason := frames.receive(self.turns):
+            raise ResultNotWritten(reason.decode())
+        data = _read(next(self._to_read))
         work, self.since = self.chunks.popleft(), time.monotonic()
         work.answer, work.away = data, False
         return len(data)
@@ -76,19 +87,27 @@ class ForkedCopy:
 
 def _serve(mapper: Mapper, turns: io.RawIOBase, slots: list[io.FileIO]) -> None:
     for slot in itertools.cycle(slots):
-        _pass_on(slot, answer(mapper, _wait_for(slot, turns)), turns)
+        frames.receive(turns)
+        _pass_back(slot, answer(mapper, _read(slot)), turns)
 
 
-def _pass_on(slot: io.RawIOBase, data: bytes, turns: io.RawIOBase) -> None:
-    """Writes a message into the file, and tells the other process that it is there."""
+def _pass_back(slot: io.RawIOBase, result: bytes, turns: io.RawIOBase) -> None:
+    """Writes a result into the file, and tells the parent that it is there, or why it is not."""
+    try:
+        _write(slot, result)
+    except OSError as error:
+        # The copy stays alive, or its parent might notice the end before it has read the reason.
+        frames.send(turns, str(error.strerror).encode())
+    else:
+        frames.send(turns)
+
+
+def _write(slot: io.RawIOBase, data: bytes) -> None:
     slot.seek(0)
     frames.send(slot, data)
-    frames.send(turns)
 
 
-def _wait_for(slot: io.RawIOBase, turns: io.RawIOBase) -> bytearray:
-    """Reads the file's message, once the other process has said that it is there."""
-    frames.receive(turns)
+def _read(slot: io.RawIOBase) -> bytearray:
     slot.seek(0)
     return frames.receive(slot)
 

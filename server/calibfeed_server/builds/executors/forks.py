@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from calibfeed_server.builds.executors.forked_copy import MOST_CHUNKS, ForkedCopy
+from calibfeed_server.builds.executors.forked_copy import MOST_CHUNKS, ForkedCopy, ResultNotWritten
 from calibfeed_server.builds.executors.work import Work, request
 from calibfeed_server.builds.server_link import ServerLink
 from calibfeed_server.pipeline.mapping import Mapper
@@ -126,6 +126,9 @@ class Forks:
             self._overdue = max(self._overdue, _OVERDUE_FACTOR * seconds)
         except EOFError:
             self._lose(copy, "it ended")
+        except ResultNotWritten as error:
+            self._lose(copy, f"its result could not be written: {error}")
+            self._most = len(self._copies)
 
     def _watch(self) -> None:
         for copy in list(self._copies):

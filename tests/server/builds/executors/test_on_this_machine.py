@@ -1,5 +1,7 @@
 """Builds that are mapped by several processes of the server's machine."""
 
+import collections
+import errno
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +34,15 @@ COSTLY = {"cpu": 0.04}
 
 def descendants(server):
     return psutil.Process(server.process.pid).children(recursive=True)
+
+
+def assert_copies_mapped(mapped, rows):
+    """Checks that copies began to map in the way that suits a sample of `rows`, or a whole source.
+
+    Chunks 0 and 1 show the cost. For a sample the build's own process then waits for chunk 2, and
+    for a whole source it maps that chunk beside its copies.
+    """
+    assert min(each.number for each in mapped if each.helper) == (3 if rows is None else 2)
 
 
 def long_rows(folder, rows, length):
@@ -92,12 +103,18 @@ def test_threads_keep_to_the_cores_that_the_server_may_use(start_server, texts, 
     assert {worker.environ()[name] for name in pools} == {"1"}
 
 
-def test_a_slow_chunk_does_not_let_reading_run_ahead(client, trace, texts, tokenizer):
-    trace.order(102, slow={"10": 1}, **COSTLY)
-    client.prepare(in_order(texts, tokenizer, 102))
-    mapped = {each.number: each for each in trace.mapped(102)}
-    meanwhile = [number for number, each in mapped.items() if each.started < mapped[10].ended]
-    assert 10 < max(meanwhile) <= 10 + 2 * 3
+@pytest.mark.parametrize(("seed", "rows", "slow"), [(132, 2000, 10), (102, None, 4)])
+def test_a_slow_chunk_does_not_let_reading_run_ahead(
+    client, trace, texts, tokenizer, seed, rows, slow
+):
+    """The slow chunk is a copy's. Of a whole source, only chunks 3 to 6 are sure to be."""
+    trace.order(seed, slow={str(slow): 1}, **COSTLY)
+    client.prepare(in_order(texts, tokenizer, seed, num_samples=rows))
+    assert_copies_mapped(trace.mapped(seed), rows)
+    mapped = {each.number: each for each in trace.mapped(seed)}
+    assert mapped[slow].helper
+    meanwhile = [number for number, each in mapped.items() if each.started < mapped[slow].ended]
+    assert slow < max(meanwhile) <= slow + 2 * 3
 
 
 def test_memory_stays_level_at_ten_times_the_size(
@@ -143,6 +160,23 @@ def test_a_helper_that_is_killed_or_takes_too_much_memory_costs_no_rows(
     assert {"kill": "it ended", "hog": "the build is at --max-build-memory"}[fate] in reasons
 
 
+@pytest.mark.parametrize(("seed", "rows", "copies"), [(135, 2000, 3), (136, None, 2)])
+def test_a_copy_that_cannot_write_its_result_is_not_replaced(
+    client, traced_server, trace, texts, tokenizer, seed, rows, copies
+):
+    """From chunk 9 on, a limit on the size of the copies' files stands in for a full disk."""
+    trace.order(seed, no_room=9, sleep=0.03, **COSTLY)
+    before = len(traced_server.events("helper_lost"))
+    table = client.prepare(in_order(texts, tokenizer, seed, num_samples=rows))
+    assert rows_of(table) == numbered_rows(2000)
+    mapped = trace.mapped(seed)
+    assert_copies_mapped(mapped, rows)
+    assert len({each.pid for each in mapped if each.helper}) == copies
+    assert {each.number for each in mapped if not each.helper} >= set(range(9, 40))
+    reasons = [event["reason"] for event in traced_server.events("helper_lost")[before:]]
+    assert reasons == [f"its result could not be written: {os.strerror(errno.EFBIG)}"] * copies
+
+
 @pytest.mark.parametrize(("seed", "fate"), [(106, "crash"), (107, "hang"), (108, None)])
 def test_what_lies_beyond_the_last_row_is_no_error(client, trace, tokenizer, tmp_path, seed, fate):
     """A filter makes the need hard to foresee, so that chunks beyond the end are handed out."""
@@ -156,18 +190,30 @@ def test_what_lies_beyond_the_last_row_is_no_error(client, trace, tokenizer, tmp
     assert fate or max(each.number for each in trace.mapped(seed)) >= 30
 
 
-def test_a_bad_record_before_the_last_row_is_the_same_error(client, trace, tokenizer, tmp_path):
+@pytest.mark.parametrize(("seed", "rows"), [(133, 2000), (109, None)])
+def test_a_bad_record_before_the_last_row_is_the_same_error(
+    client, trace, tokenizer, tmp_path, seed, rows
+):
     records = numbered_texts(2000)
     records[1234] = records[1300] = {"text": 7}
-    trace.order(109, slow={"24": 0.2}, **COSTLY)
+    path = write_lines(tmp_path / "texts.jsonl", records)
+    trace.order(seed, slow={"24": 0.2}, **COSTLY)
     with pytest.raises(calibfeed.InvalidRequest, match=r"texts\.jsonl line 1235"):
-        client.prepare(in_order(write_lines(tmp_path / "texts.jsonl", records), tokenizer, 109))
+        client.prepare(in_order(path, tokenizer, seed, num_samples=rows))
+    assert_copies_mapped(trace.mapped(seed), rows)
 
 
-def test_once_fastokens_is_distrusted_no_later_chunk_comes_from_it(client, trace, texts, tokenizer):
-    trace.order(110, mismatch=9, slow={"9": 0.2}, **COSTLY)
-    assert rows_of(client.prepare(in_order(texts, tokenizer, 110))) == numbered_rows(2000)
-    last = {each.number: each.mismatched for each in trace.mapped(110)}
+@pytest.mark.parametrize(("seed", "rows"), [(134, 2000), (110, None)])
+def test_once_fastokens_is_distrusted_no_later_chunk_comes_from_it(
+    client, trace, texts, tokenizer, seed, rows
+):
+    trace.order(seed, mismatch=9, slow={"9": 0.2}, **COSTLY)
+    table = client.prepare(in_order(texts, tokenizer, seed, num_samples=rows))
+    assert rows_of(table) == numbered_rows(2000)
+    mapped = trace.mapped(seed)
+    assert_copies_mapped(mapped, rows)
+    assert any(each.helper and each.mismatched for each in mapped)
+    last = {each.number: each.mismatched for each in mapped}
     assert last == {number: number >= 9 for number in range(40)}
 
 
@@ -233,19 +279,51 @@ def test_a_small_build_passes_large_ones_on_a_server_of_one_worker(
     assert bool(traced_server.events("build_set_back")) == (len(seeds) == 2)
 
 
-def test_two_builds_divide_the_cores(start_server, trace, texts, tokenizer):
+@pytest.mark.parametrize(
+    ("seed", "rows", "cost"),
+    [(137, 2000, COSTLY), (138, None, COSTLY), (139, 400, {})],
+    ids=["waiting for its copies", "beside its copies", "without copies"],
+)
+def test_a_large_build_keeps_a_small_one_waiting_for_at_most_two_chunks(
+    client, trace, texts, tokenizer, seed, rows, cost
+):
+    """It counts the chunks that each of the large build's processes ends while the small waits."""
+    client.prepare(in_order(texts, tokenizer, seed + 200, num_samples=1))
+    trace.order(seed, sleep=0.7, **cost)
+    with ThreadPoolExecutor() as threads:
+        large = threads.submit(client.prepare, in_order(texts, tokenizer, seed, num_samples=rows))
+        trace.wait_for_chunks(seed, 3)
+        asked = time.time()
+        small = client.prepare(in_order(texts, tokenizer, seed + 100, num_samples=10))
+        trace.order(seed)
+        assert rows_of(large.result()) == numbered_rows(rows or 2000)
+    assert rows_of(small) == numbered_rows(10)
+    mapped, (first,) = trace.mapped(seed), trace.mapped(seed + 100)
+    passed = collections.Counter(each.pid for each in mapped if asked < each.ended < first.started)
+    assert max(passed.values(), default=0) <= 2
+    assert any(each.started > first.ended for each in mapped), "the large build had work left"
+    if cost:
+        assert_copies_mapped(mapped, rows)
+    else:
+        assert not any(each.helper for each in mapped)
+
+
+@pytest.mark.parametrize(("seeds", "rows"), [((140, 141), 2000), ((115, 116), None)])
+def test_two_builds_divide_the_cores(start_server, trace, texts, tokenizer, seeds, rows):
     client = calibfeed.Client(start_server(env=trace.env, cores=4, workers=1).address)
     with ThreadPoolExecutor() as threads:
-        for seed in (115, 116):
+        for seed in seeds:
             trace.order(seed, sleep=0.3, **COSTLY)
-            threads.submit(client.prepare, in_order(texts, tokenizer, seed))
+            threads.submit(client.prepare, in_order(texts, tokenizer, seed, num_samples=rows))
             trace.wait_for_chunks(seed, 3)
         since = time.time()
-        wait_for(lambda: len(trace.mapped(116, since)) >= 4)
-        widths = [most_at_once(trace.mapped(seed, since)) for seed in (115, 116)]
-        for seed in (115, 116):
+        wait_for(lambda: len(trace.mapped(seeds[1], since)) >= 4)
+        widths = [most_at_once(trace.mapped(seed, since)) for seed in seeds]
+        for seed in seeds:
             trace.order(seed)
     assert widths == [2, 2]
+    for seed in seeds:
+        assert_copies_mapped(trace.mapped(seed), rows)
 
 
 def test_a_build_uses_threads_only_while_it_has_all_cores(client, trace, texts, tokenizer):
