@@ -3,7 +3,6 @@
 import errno
 import mmap
 import os
-import weakref
 
 from calibfeed_server.store import locks
 
@@ -29,13 +28,13 @@ class BlockWriter:
     """Writes up to `most` bytes at a time into one existing file, in whole blocks.
 
     It goes past the page cache where that works, since filling new pages of the cache is a large
-    part of the wait for a synced write. The file stays open until this object is dropped.
+    part of the wait for a synced write. The file stays open until `close`.
     """
 
     def __init__(self, path: str, most: int) -> None:
         self.path = path
-        self._memory = memoryview(mmap.mmap(-1, padded(most), mmap.MAP_PRIVATE))  # It is aligned.
         self._file: int | None = None
+        self._memory = memoryview(mmap.mmap(-1, padded(most), mmap.MAP_PRIVATE))  # It is aligned.
 
     def write(self, head: bytes, rest: bytes, at: int) -> None:
         """Writes the two pieces, and zeros up to the end of a block."""
@@ -44,18 +43,23 @@ class BlockWriter:
         blocks[: len(head)], blocks[len(head) : used] = head, rest
         blocks[used:] = bytes(len(blocks) - used)
         try:
-            _write_all(
-                self._open(_PAST_THE_CACHE) if self._file is None else self._file, blocks, at
-            )
+            if self._file is None:
+                self._file = os.open(self.path, _SYNCED | _PAST_THE_CACHE)
+            _write_all(self._file, blocks, at)
         except OSError as error:
             if error.errno != errno.EINVAL:  # That is how a file system refuses the flag or size.
                 raise
-            _write_all(self._open(0), blocks, at)
+            self.close()
+            self._file = os.open(self.path, _SYNCED)
+            _write_all(self._file, blocks, at)
 
-    def _open(self, flags: int) -> int:
-        self._file = os.open(self.path, _SYNCED | flags)
-        weakref.finalize(self, os.close, self._file)
-        return self._file
+    def close(self) -> None:
+        """Closes the file, which a further write would open again."""
+        file, self._file = self._file, None
+        if file is not None:
+            os.close(file)
+
+    __del__ = close
 
 
 def padded(size: int) -> int:

@@ -35,8 +35,11 @@ PUTS_BEFORE_A_LOG = 4
 MOST_ENTRIES = 1000
 # The length of the put's bytes, and the CRC-32 of its part's name, begun from that length.
 _HEADER = struct.Struct("<II")
+# Another server has taken the number, ended the log or removed it. For a file that is open, a
+# network mount says the last with ESTALE.
+_OVERTAKEN = (errno.EEXIST, errno.ENOENT, errno.ESTALE)
 # After another error, such as a network mount's time-out, a marker may yet appear.
-_SURE_FAILURES = (errno.EEXIST, errno.ENOENT, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMLINK)
+_SURE_FAILURES = (*_OVERTAKEN, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMLINK)
 
 
 class _Span(NamedTuple):
@@ -94,7 +97,9 @@ class Logs:
 
     def close_file(self) -> None:
         """Closes the file of this server's log. The log goes on: the next put opens it again."""
-        self._writer = None
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.close()
 
     def _end_newest(self) -> None:
         """Ends the newest log. A server that logs without a pause would else win every number."""
@@ -117,7 +122,7 @@ class Logs:
         except OSError as error:
             if error.errno in _SURE_FAILURES:
                 self._take_back(log, number, end)
-            if not isinstance(error, FileExistsError | FileNotFoundError):
+            if error.errno not in _OVERTAKEN:
                 raise
             return False
         start = end + _HEADER.size
@@ -138,6 +143,7 @@ class Logs:
         """Writes an entry at a log's end, and links its marker."""
         path = self._shelf.path(self._log_name(log))
         if self._writer is None or self._writer.path != path:
+            self.close_file()
             self._writer = BlockWriter(path, _HEADER.size + MOST_LOGGED_BYTES)
         self._writer.write(header, data, end)
         os.link(self._open_path(log), self._shelf.path(part_name(self._id, number)))

@@ -13,7 +13,7 @@ from fcntl import F_GETFL, fcntl
 import psutil
 import pytest
 
-from calibfeed import CalibfeedError, Client, InvalidRequest
+from calibfeed import CalibfeedError, Client, InvalidRequest, NotFound
 from calibfeed_server.store.live import logs, parts
 from calibfeed_server.store.live.durable_writes import BLOCK_BYTES
 from calibfeed_server.store.live.history import History
@@ -77,6 +77,10 @@ def keys(count, prefix="k"):
 
 def log_numbers(folder):
     return sorted(int(path.stem) for path in folder.glob("*.log"))
+
+
+def open_files(folder):
+    return [file for file in psutil.Process().open_files() if file.path.startswith(str(folder))]
 
 
 @pytest.fixture
@@ -345,20 +349,39 @@ def test_an_error_on_the_thread_of_a_log_reaches_the_writer_and_later_puts_go_on
 
 
 def test_a_pause_closes_the_file_of_a_log_and_the_next_put_goes_on_in_it(start, tmp_path, folder):
-    def is_open():
-        return any(file.path.startswith(str(folder)) for file in psutil.Process().open_files())
-
     async def add_with_pauses():
         history, wakeups = History(FolderShelf(tmp_path), ID), PipeWakeups(tmp_path)
         table = LiveTable(history, {"created": 0}, wakeups, asyncio.to_thread)
         for some in (keys(FIRST + 3), ["later"]):
             for key in some:
                 await table.add(*part_of(key), lambda: None)
-            await asyncio.to_thread(wait_for, lambda: not is_open(), 30)
+            await asyncio.to_thread(wait_for, lambda: not open_files(folder), 30)
 
     asyncio.run(add_with_pauses())
     assert log_numbers(folder) == [FIRST]
     assert start().keys() == [*keys(FIRST + 3), "later"]
+
+
+def test_the_file_of_a_log_is_closed_even_if_an_error_of_its_write_is_still_held(
+    start, folder, monkeypatch
+):
+    busy = start().put(*keys(7))
+    monkeypatch.setattr(os, "pwrite", failing(errno.ENOSPC))
+    with pytest.raises(OSError, match="No space") as held:
+        busy.put("refused")
+    assert len(open_files(folder)) == 1
+    busy.history.close_log_file()
+    assert held.value.__traceback__ and not open_files(folder)
+
+
+def test_a_log_that_another_machine_has_removed_is_taken_for_a_table_that_is_gone(
+    start, tmp_path, monkeypatch
+):
+    busy = start().put(*keys(7))
+    History(FolderShelf(tmp_path), ID).clear()
+    monkeypatch.setattr(os, "pwrite", failing(errno.ESTALE))  # As a network mount would.
+    with pytest.raises(NotFound, match="has been removed"):
+        busy.put("late")
 
 
 def test_the_largest_put_that_is_logged_fits_and_leaves_nothing_in_a_later_entry(start, folder):
