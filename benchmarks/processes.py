@@ -128,11 +128,13 @@ def paused(*processes: Process) -> Iterator[None]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Or they would stay stopped.
     try:
         send(signal.SIGSTOP)
         yield
     finally:
         send(signal.SIGCONT)
+        signal.signal(signal.SIGTERM, before)
 
 
 def cpu_seconds(*processes: Process) -> float:

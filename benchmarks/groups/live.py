@@ -17,6 +17,7 @@ from benchmarks.results import Figure, Row
 from benchmarks.run import ROOT, Run
 from calibfeed_server.builds.live.direct import EXAMINED_ROWS
 
+_OURS = "calibfeed"
 _TIMED_PUTS = 10
 # Before and after its turn, a side has so long for its timers and its clearing up.
 _SETTLING_SECONDS = 0.25
@@ -27,12 +28,12 @@ def measure(run: Run) -> Iterator[Row]:
     job = {"puts": run.size(100), "queues": [f"queue-{n}" for n in range(1 + run.repeats)]}
     with run.scratch() as folder, builds.ready_server(folder) as server:
         sides = {
-            "calibfeed": program("with_live_table", job | {"server": server.address}, folder),
+            _OURS: program("with_live_table", job | {"server": server.address}, folder),
             "a bare relay": program("with_bare_relay", job | {"folder": folder}, folder),
         }
         if not run.quick:
             sides["TransferQueue"] = _transfer_queue(job, folder)
-        ours, relay, *peers = _rates(sides, run.repeats)
+        ours, relay, *peers = _rates(sides, server.process, run.repeats)
         client = calibfeed.Client(server.address)
         rows = [_waiting(client, run), _growing(client, run)]
     other = peers[0] if peers else None
@@ -41,15 +42,19 @@ def measure(run: Run) -> Iterator[Row]:
     yield from rows
 
 
-def _rates(sides: dict[str, Process], repeats: int) -> list[Figure]:
-    """The sides take turns, a queue at a time, so that the machine's drift reaches them alike."""
+def _rates(sides: dict[str, Process], server: Process, repeats: int) -> list[Figure]:
+    """The sides take turns, a queue at a time, so that the machine's drift reaches them alike.
+
+    Only one runs at a time. `server` belongs to calibfeed's side.
+    """
     rates: dict[str, list[float]] = {name: [] for name in sides}
     with contextlib.ExitStack() as stack:
         for side in [stack.enter_context(side) for side in sides.values()]:
             side.line("ready")
         for _ in range(1 + repeats):
             for name, side in sides.items():
-                with paused(*(other for other in sides.values() if other is not side)):
+                others = [other for other in sides.values() if other is not side]
+                with paused(*others, *[server] * (name != _OURS)):
                     time.sleep(_SETTLING_SECONDS)
                     side.tell()
                     rates[name].append(float(side.line("rate ")) / 1e6)
