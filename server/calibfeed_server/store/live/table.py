@@ -116,10 +116,7 @@ class LiveTable:
         return await answer
 
     async def _tell_all(self, adding: Awaitable[bool], answer: "asyncio.Future[bool]") -> None:
-        """Tells the writer how its put went, and then the readers here and on other servers.
-
-        The readers come a step later, so that the next put is being stored while they are served.
-        """
+        """Tells the writer how its put went, and then the readers here and on other servers."""
         known = self._num_parts
         try:
             _end_wait(answer, await adding)
@@ -131,7 +128,7 @@ class LiveTable:
         finally:
             answer.cancel()  # It is still open only if this task was cancelled.
         if self._num_parts > known:
-            asyncio.get_running_loop().call_soon(self._notify)
+            self._notify()
             await self._wakeups.announce(self.id)
 
     async def _add(
