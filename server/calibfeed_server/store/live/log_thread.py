@@ -14,8 +14,8 @@ from calibfeed_server.runtime import background
 
 # After so long without a put, the thread ends. The next put starts another.
 PAUSE_SECONDS = 0.25
-# The event loop waits at most so long for a job to begin. It usually takes a twentieth of that.
-_HANDOVER_SECONDS = 0.001
+# The event loop stops waiting for a job to begin after so long. With a free core it begins sooner.
+_HANDOVER_SECONDS = 0.00025
 
 # The work, its result, and a lock that is held until it begins.
 _Job = tuple[Callable[[], bool], "asyncio.Future[bool]", threading.Lock]
@@ -33,18 +33,18 @@ class LogThread:
     def run(self, work: Callable[[], bool]) -> "asyncio.Future[bool]":
         """The future result of `work`. Call it on the event loop.
 
-        It lets the job begin before it returns. Otherwise the loop would keep the GIL while it
-        serves readers, and the disk would stand idle for that time.
+        It blocks for a moment, so that the job can begin. Otherwise the loop would keep the GIL
+        while it serves readers, and the disk would stand idle for that time.
         """
         result: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        waiting = threading.Lock()
-        waiting.acquire()
+        unbegun = threading.Lock()
+        unbegun.acquire()
         with self._lock:
             if not self._running:
                 threading.Thread(target=self._work_off, name="log", daemon=True).start()
                 self._running = True
-            self._jobs.put((work, result, waiting))
-        waiting.acquire(timeout=_HANDOVER_SECONDS)
+            self._jobs.put((work, result, unbegun))
+        unbegun.acquire(timeout=_HANDOVER_SECONDS)
         return result
 
     def _work_off(self) -> None:
@@ -60,8 +60,8 @@ class LogThread:
                     return
 
 
-def _do(work: Callable[[], bool], result: "asyncio.Future[bool]", waiting: threading.Lock) -> None:
-    waiting.release()
+def _do(work: Callable[[], bool], result: "asyncio.Future[bool]", unbegun: threading.Lock) -> None:
+    unbegun.release()
     outcome: bool | Exception
     try:
         outcome = work()
