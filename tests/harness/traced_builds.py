@@ -198,7 +198,7 @@ def random_recipes(folder, tokenizer, count):
             skip=rng.choice([0, 7]),
             shuffle=rng.random() < 0.7,
             dedupe=seed % 4 < 2,
-            loss_mask="assistant" if seed % 2 else None,
+            loss_mask=None if seed in (0, 2, 6) else "assistant",  # Masks meet every `fit`.
             on_bad_row="skip",
         )
         for seed in range(count)

@@ -190,6 +190,25 @@ def test_a_cluster_out_of_reach_fails_a_large_build_and_no_small_one(site, start
         client.prepare(in_order(site.texts, site.tokenizer, 14, num_samples=2000))
 
 
+def test_a_build_that_turns_out_long_moves_from_its_copies_to_ray(site, servers, start_server):
+    recipe = in_order(site.texts, site.tokenizer, 23, num_samples=2000)
+    expected, started = prepare(servers.local, recipe), time.time()
+    server = start_server(env=site.env, ray_address=HEAD, ray_min_seconds=3, cores=2)
+    site.trace.order(23, cpu=0.04, slow={str(number): 0.5 for number in range(4, 40)})
+    assert prepare(server, recipe) == expected
+    by_others = [each for each in site.trace.mapped(23, started) if each.helper]
+    assert by_others[0].node is None and by_others[-1].node is not None
+    assert not server.events("helper_lost")
+
+
+def test_the_server_maps_a_chunk_that_ray_has_given_up_on(site, start_server):
+    server = start_server(env=site.env, ray_address=HEAD, ray_min_seconds=0)
+    site.trace.order(24, kill=[39])
+    table = calibfeed.Client(server.address).prepare(in_order(site.texts, site.tokenizer, 24))
+    assert rows_of(table) == numbered_rows(2000)
+    assert [each.number for each in site.trace.mapped(24) if not each.node] == [39]
+
+
 def test_a_node_that_is_killed_in_mid_build_costs_no_rows(site, servers):
     client = calibfeed.Client(servers.on_node.address)
     records = heavy(numbered_texts(2000))

@@ -2,7 +2,9 @@
 
 import collections
 import errno
+import itertools
 import os
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +17,9 @@ import pytest
 import calibfeed
 from harness.jobs import rows_of
 from harness.memory import peak_of_build
+from harness.models import SMOL
 from harness.server import wait_for
+from harness.tables import turns
 from harness.traced_builds import (
     contents,
     in_order,
@@ -65,6 +69,24 @@ def test_bytes_and_report_are_the_same_for_any_number_of_processes(
     assert sum(helped) >= 6
     reasons = {reason for _, _, report in expected for reason in report["dropped"]}
     assert {"bad_row", "duplicate"} <= reasons
+
+
+@pytest.mark.parametrize(("seed", "fit"), [(150, "pack"), (151, "pack_whole")])
+def test_packed_masks_from_fastokens_are_the_same_for_any_number_of_processes(
+    client, start_server, trace, tmp_path, seed, fit
+):
+    """The other tests' tokenizer is one of whole words, whose offsets are never derived."""
+    rng, words = random.Random(seed), ["naïve", "你好", "🇫🇷", "x**2\n", " it's", "42"]
+    texts = ("".join(rng.choices(words, k=rng.randint(1, 6))) for _ in itertools.count())
+    chats = [{"messages": turns(*itertools.islice(texts, 4))} for _ in range(700)]
+    options = {"fit": fit, "seq_len": 128, "loss_mask": "assistant"}
+    recipe = in_order(write_lines(tmp_path / "chats.jsonl", chats), SMOL, seed, **options)
+    expected = calibfeed.Client(start_server(cores=1).address).prepare(recipe)
+    trace.order(seed, **COSTLY)
+    table = client.prepare(recipe)
+    assert contents(table) == contents(expected)
+    assert table.manifest["engine"] == expected.manifest["engine"] == "fastokens"
+    assert any(each.helper for each in trace.mapped(seed))
 
 
 def test_a_small_build_maps_only_its_sample_in_its_own_process(client, trace, texts, tokenizer):
