@@ -18,6 +18,7 @@ from typing import Any
 
 import click
 import numpy as np
+import psutil
 
 import calibfeed
 from benchmarks import corpora, reference, warming
@@ -49,7 +50,10 @@ def main(tokens: int, corpus: Path | None, folder: Path | None) -> None:
             options = {"fit": "pack", "seq_len": SEQ_LEN, "num_samples": rows, "shuffle": False}
             recipe = calibfeed.Recipe("data://docs", tokenizer=TOKENIZER, **options)
             with _measured("Built", rows * SEQ_LEN, server):
+                before = _workers_cpu_seconds(server)
                 table = calibfeed.Client(address).prepare(recipe)
+            folding = _workers_cpu_seconds(server) - before
+            click.echo(f"The process that folds took {folding:,.1f} s of CPU time.")
             with _measured("Served and checked", rows * SEQ_LEN, server):
                 _check(table, once, rows)
 
@@ -105,6 +109,12 @@ def _measured(what: str, tokens: int, server: Process) -> Iterator[None]:
         f"{what} {tokens:,} tokens in {seconds:,.1f} s: {tokens / seconds / 1e6:,.2f} million a "
         f"second. The server's processes took at most {peak:,.0f} MiB together."
     )
+
+
+def _workers_cpu_seconds(server: Process) -> float:
+    """The CPU time of the server's workers, without that of the copies which map for them."""
+    times = [worker.cpu_times() for worker in psutil.Process(server.pid).children()]
+    return float(sum(each.user + each.system for each in times))
 
 
 def _own_mebibytes(pid: int) -> float:

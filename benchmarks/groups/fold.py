@@ -1,4 +1,8 @@
-"""The fold alone, which bounds any cluster, beside only writing and hashing the same bytes."""
+"""The fold alone, which bounds any cluster, beside only writing and hashing the same bytes.
+
+A real build's process also cuts the chunks, receives their results and writes a checkpoint.
+`benchmarks.billion` times all of that.
+"""
 
 import contextlib
 import hashlib
@@ -80,7 +84,8 @@ def measure(run: Run) -> Iterator[Row]:
                 reference.expect(checked(folder / TABLE_FILE) == data, "The fold")
         with _warm_scratch(run, data) as folder:
             theirs.values.append(millions / _write_and_hash(data, folder / "copy"))
-    yield Row("The fold alone, on packed tokens, as it runs for Ray", ours[True], theirs, bound=0.5)
+    work = "The fold alone, on packed tokens from memory, with a second core"
+    yield Row(work, ours[True], theirs, bound=0.5)
     yield Row("The same without a second core to hash and write", ours[False], theirs)
 
 

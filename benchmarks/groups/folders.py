@@ -8,7 +8,7 @@ from pathlib import Path
 
 import calibfeed
 from benchmarks import reference
-from benchmarks.processes import server
+from benchmarks.processes import Server, server
 from benchmarks.programs.stopwatch import TOKENIZER
 from benchmarks.results import Figure, Row
 from benchmarks.run import Run
@@ -20,6 +20,7 @@ _TEXTS = 20
 
 def measure(run: Run) -> Iterator[Row]:
     hits, stats = Figure("calibfeed", "s", []), Figure("one stat of each", "s", [])
+    firsts = Figure("calibfeed", "s", [])
     with run.scratch() as folder, server(folder) as started:
         paths = _write_files(folder / "data", 300 if run.quick else 50_000)
         time.sleep(SETTLE_SECONDS)  # A file that was just written is hashed on every call.
@@ -28,20 +29,28 @@ def measure(run: Run) -> Iterator[Row]:
             folder / "data", tokenizer=TOKENIZER, num_samples=16, shuffle=False
         )
         built = calibfeed.Client(started.address).prepare(recipe)
+
+        def timed_hit(named: Server) -> float:
+            began = time.perf_counter()
+            table = calibfeed.Client(named.address).prepare(recipe)
+            seconds = time.perf_counter() - began
+            reference.expect(table.cache_hit and table.id == built.id, "calibfeed")
+            return seconds
+
         for _ in range(run.repeats):
             began = time.perf_counter()
             for path in paths:
                 os.stat(path)
             stats.values.append(time.perf_counter() - began)
-            began = time.perf_counter()
-            table = calibfeed.Client(started.address).prepare(recipe)
-            hits.values.append(time.perf_counter() - began)
-            reference.expect(table.cache_hit and table.id == built.id, "calibfeed")
+            hits.values.append(timed_hit(started))
+            with server(folder) as restarted:
+                firsts.values.append(timed_hit(restarted))
         Path(paths[-1]).write_text(json.dumps({"text": "Changed."}))
         reference.expect(
             calibfeed.Client(started.address).prepare(recipe).id != built.id, "calibfeed"
         )
     yield Row(f"A hit on a folder of {len(paths):,} files", hits, stats, "at most", 5)
+    yield Row("The same as a new server's first call", firsts, stats, "at most", 5)
 
 
 def _write_files(folder: Path, count: int) -> list[str]:

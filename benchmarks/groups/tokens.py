@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 import calibfeed
 from benchmarks import builds, reference
+from benchmarks.processes import program
 from benchmarks.programs.stopwatch import SEED, TOKENIZER
 from benchmarks.results import Figure, Row
 from benchmarks.run import Run
@@ -24,7 +25,6 @@ def measure(run: Run) -> Iterator[Row]:
     pq.write_table(pa.table({"input_ids": ids.tolist()}), source)
     recipe = calibfeed.Recipe(source, tokenizer=TOKENIZER, num_samples=None)
     ours, theirs = [], []
-    pq.read_table(source)  # Neither side's imports are timed.
     for _ in range(run.repeats):
         with (
             run.scratch() as folder,
@@ -40,10 +40,10 @@ def measure(run: Run) -> Iterator[Row]:
             found = table.input_ids.values[table.input_ids.starts[:, None] + np.arange(_IDS)]
             whole = np.array_equal(np.sort(order), np.arange(rows))
             reference.expect(whole and np.array_equal(found, ids[order]), "calibfeed")
-        started = time.perf_counter()
-        listed = pq.read_table(source).to_pylist()
-        theirs.append(time.perf_counter() - started)
-        del listed
+        with program("with_pyarrow", {"source": source}, run.folder) as peer:
+            seconds, listed = peer.line("listed ").split()
+        reference.expect(int(listed) == rows, "pyarrow")
+        theirs.append(float(seconds))
     yield Row(
         f"{rows:,} rows of {_IDS} ids from Parquet",
         Figure("calibfeed", "s", ours),

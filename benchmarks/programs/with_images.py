@@ -46,4 +46,5 @@ if __name__ == "__main__":
         time_loader(lambda: thinned(loader(**options)), describe)
     else:
         loaded = importlib.import_module("transformers").AutoProcessor.from_pretrained(PROCESSOR)
+        next(own_batches(loaded, options["source"], 1, 0, 1))  # A first call costs more.
         time_loader(lambda: thinned(own_batches(loaded, **options)), describe)
