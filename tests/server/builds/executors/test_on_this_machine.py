@@ -73,7 +73,7 @@ def test_bytes_and_report_are_the_same_for_any_number_of_processes(
 
 @pytest.mark.parametrize(("seed", "fit"), [(150, "pack"), (151, "pack_whole")])
 def test_packed_masks_from_fastokens_are_the_same_for_any_number_of_processes(
-    client, start_server, trace, tmp_path, seed, fit
+    start_server, trace, tmp_path, seed, fit
 ):
     """The other tests' tokenizer is one of whole words, whose offsets are never derived."""
     rng, words = random.Random(seed), ["naïve", "你好", "🇫🇷", "x**2\n", " it's", "42"]
@@ -83,7 +83,8 @@ def test_packed_masks_from_fastokens_are_the_same_for_any_number_of_processes(
     recipe = in_order(write_lines(tmp_path / "chats.jsonl", chats), SMOL, seed, **options)
     expected = calibfeed.Client(start_server(cores=1).address).prepare(recipe)
     trace.order(seed, **COSTLY)
-    table = client.prepare(recipe)
+    # On the shared server, this tokenizer would stay in the worker whose memory others measure.
+    table = calibfeed.Client(start_server(env=trace.env, cores=3).address).prepare(recipe)
     assert contents(table) == contents(expected)
     assert table.manifest["engine"] == expected.manifest["engine"] == "fastokens"
     assert any(each.helper for each in trace.mapped(seed))
