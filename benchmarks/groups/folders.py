@@ -20,7 +20,7 @@ _TEXTS = 20
 
 def measure(run: Run) -> Iterator[Row]:
     hits, stats = Figure("calibfeed", "s", []), Figure("one stat of each", "s", [])
-    firsts = Figure("calibfeed", "s", [])
+    first_hits = Figure("calibfeed", "s", [])
     with run.scratch() as folder, server(folder) as started:
         paths = _write_files(folder / "data", 300 if run.quick else 50_000)
         time.sleep(SETTLE_SECONDS)  # A file that was just written is hashed on every call.
@@ -43,14 +43,14 @@ def measure(run: Run) -> Iterator[Row]:
                 os.stat(path)
             stats.values.append(time.perf_counter() - began)
             hits.values.append(timed_hit(started))
-            with server(folder) as restarted:
-                firsts.values.append(timed_hit(restarted))
+            with server(folder) as new_server:
+                first_hits.values.append(timed_hit(new_server))
         Path(paths[-1]).write_text(json.dumps({"text": "Changed."}))
         reference.expect(
             calibfeed.Client(started.address).prepare(recipe).id != built.id, "calibfeed"
         )
     yield Row(f"A hit on a folder of {len(paths):,} files", hits, stats, "at most", 5)
-    yield Row("The same as a new server's first call", firsts, stats, "at most", 5)
+    yield Row("The same as a new server's first call", first_hits, stats, "at most", 5)
 
 
 def _write_files(folder: Path, count: int) -> list[str]:

@@ -1,6 +1,6 @@
 """Reads a Parquet file into Python's lists.
 
-It has a process of its own, since the garbage collector is the slower, the more a process holds.
+It has a process of its own, since collecting garbage takes longer in one that holds many objects.
 """
 
 import time

@@ -75,7 +75,7 @@ def test_bytes_and_report_are_the_same_for_any_number_of_processes(
 def test_packed_masks_from_fastokens_are_the_same_for_any_number_of_processes(
     start_server, trace, tmp_path, seed, fit
 ):
-    """The other tests' tokenizer is one of whole words, whose offsets are never derived."""
+    """A real tokenizer splits characters, so masks rest on offsets derived from bytes."""
     rng, words = random.Random(seed), ["naïve", "你好", "🇫🇷", "x**2\n", " it's", "42"]
     texts = ("".join(rng.choices(words, k=rng.randint(1, 6))) for _ in itertools.count())
     chats = [{"messages": turns(*itertools.islice(texts, 4))} for _ in range(700)]
