@@ -26,6 +26,7 @@ def main(context: click.Context, /, **_: object) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     allocator.keep_freed_memory()
+    allocator.share_one_heap()
     # While a thread runs Python, as an export's does, the event loop waits this long for the
     # interpreter's lock dozens of times in one call. Python's own 5 ms add up to half a second.
     sys.setswitchinterval(0.0001)

@@ -8,7 +8,7 @@ import os
 import time
 
 # From malloc.h.
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 # Above the size of a message, so that each reuses the pages of the one before.
 _LARGEST_FROM_HEAP = 4 * 1024**2
@@ -19,12 +19,25 @@ _TRIM_SECONDS = 60.0
 
 def keep_freed_memory(largest: int = _LARGEST_FROM_HEAP, most: int = _MOST_KEPT) -> None:
     """Tunes malloc, unless the environment does. New pages cost up to 40% of a stream's CPU."""
-    if {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"} & os.environ.keys():
-        return
-    with contextlib.suppress(AttributeError):  # Other C libraries need not have it.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_MMAP_THRESHOLD, largest)
-        mallopt(_TRIM_THRESHOLD, most)
+    if not {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & os.environ.keys():
+        _tune(_MMAP_THRESHOLD, largest)
+        _tune(_TRIM_THRESHOLD, most)
+
+
+def share_one_heap() -> None:
+    """Has all threads allocate from the main heap. Call it before the first thread starts.
+
+    Otherwise each thread gets a heap of its own, an arena, and keeps freed memory at its end.
+    `malloc_trim` does not shorten those heaps, so the process would grow with each busy thread.
+    """
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        _tune(_ARENA_MAX, 1)
+
+
+def _tune(parameter: int, value: int) -> None:
+    if "GLIBC_TUNABLES" not in os.environ:
+        with contextlib.suppress(AttributeError):  # Other C libraries need not have it.
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 class Trimmer:

@@ -3,13 +3,17 @@
 import json
 import os
 import platform
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 import calibfeed
+from harness.jobs import python_hook
+from harness.server import wait_for
 from harness.shares import numbered_rows, prepare
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc alone")
@@ -33,6 +37,30 @@ faults(200)
 print(json.dumps([first, later, psutil.Process().memory_info().rss - start]))
 """
 
+# On a signal, eight threads of the server hold 12 MiB each at the same time, and then free it.
+BURST = """
+import signal, threading
+from calibfeed_server.runtime import allocator
+
+allocator._TRIM_SECONDS = 0
+
+def burst(*_):
+    together = threading.Barrier(8)
+
+    def hold():
+        messages = [b"x" * 2**20 for _ in range(12)]
+        together.wait()
+
+    threads = [threading.Thread(target=hold) for _ in range(8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    open({done!r}, "w").close()
+
+signal.signal(signal.SIGUSR1, burst)
+"""
+
 
 def measured(**variables):
     command = [sys.executable, "-c", PROGRAM]
@@ -43,6 +71,20 @@ def test_later_messages_reuse_pages_and_a_burst_is_given_back():
     first, later, kept = measured()
     assert later < first
     assert kept < 20 * 2**20
+
+
+def test_a_server_gives_back_what_its_threads_have_freed(start_server, tmp_path):
+    done = tmp_path / "done"
+    server = start_server(env=python_hook(tmp_path / "hook", BURST.format(done=str(done))))
+
+    def private_mib():
+        memory = psutil.Process(server.process.pid).memory_info()
+        return (memory.rss - memory.shared) / 2**20
+
+    before = private_mib()
+    server.process.send_signal(signal.SIGUSR1)
+    wait_for(done.exists)
+    wait_for(lambda: private_mib() < before + 8, seconds=30)
 
 
 def page_faults(server):
