@@ -43,6 +43,11 @@ class ResolvedTokenizer:
         return [self.label, self.commit] if self.commit else [(n, d) for n, _, d in self.files]
 
     @property
+    def revision(self) -> str | None:
+        """Its commit on the Hub or on ModelScope."""
+        return self.remote.revision if self.remote else self.commit
+
+    @property
     def settings(self) -> str | None:
         """Stands for its config. That has a target's language, which its fingerprint lacks."""
         own = (digest for name, _, digest in self.files if name == "tokenizer_config.json")
@@ -129,8 +134,7 @@ class ResolvedRecipe:
     def describe(self, fingerprint: str) -> dict[str, Any]:
         """The resolved recipe, for the manifest."""
         tokenizer = _describe_location(self.recipe.tokenizer)
-        remote = self.tokenizer.remote
-        if revision := remote.revision if remote else self.tokenizer.commit:
+        if revision := self.tokenizer.revision:
             tokenizer = {"path": self.tokenizer.label, "revision": revision}
         exact = [resolved.exact for resolved in self.all_sources]
         sources = [_describe_location(one.path) | changed_options(one) for one in exact]
@@ -183,7 +187,7 @@ def resolve_recipe(recipe: Recipe, access: Access) -> ResolvedRecipe:
         raise Unauthorized("Only an embedded server reads a caller's path. Upload the file.")
     if largest := max(uploaded, key=lambda file: file.size, default=None):
         check_size(largest.size, largest.name, settings)
-    tokenizer = _resolve_tokenizer(recipe.tokenizer, recipe.trust_remote_code, access)
+    tokenizer = resolve_tokenizer(recipe, access)
     sources = (_keeping_preset(recipe, resolve(source, access)) for source in recipe.all_sources)
     return ResolvedRecipe(recipe, tuple(sources), tokenizer)
 
@@ -194,7 +198,7 @@ def resolve_again(earlier: ResolvedRecipe, access: Access) -> ResolvedRecipe:
     The caller's own files are named by their digests, so only the other sources are asked.
     """
     recipe = earlier.recipe
-    tokenizer = _resolve_tokenizer(recipe.tokenizer, recipe.trust_remote_code, access)
+    tokenizer = resolve_tokenizer(recipe, access)
     sources = tuple(
         known if isinstance(one.path, Files) else _keeping_preset(recipe, resolve(one, access))
         for one, known in zip(recipe.all_sources, earlier.all_sources, strict=True)
@@ -203,7 +207,8 @@ def resolve_again(earlier: ResolvedRecipe, access: Access) -> ResolvedRecipe:
     return earlier if same else ResolvedRecipe(recipe, sources, tokenizer)
 
 
-def _resolve_tokenizer(given: str | Files, trust: bool, access: Access) -> ResolvedTokenizer:
+def resolve_tokenizer(recipe: Recipe, access: Access) -> ResolvedTokenizer:
+    given, trust = recipe.tokenizer, recipe.trust_remote_code
     if isinstance(given, Files):
         check_trust(trust, None, access.settings)
         files = sorted((file.name, access.locate(file), file.digest) for file in given.files)

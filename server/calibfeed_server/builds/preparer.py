@@ -2,16 +2,24 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+import functools
+from collections.abc import AsyncGenerator, Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
-from calibfeed.contract.recipe import Recipe
+from calibfeed.contract.recipe import Files, Recipe
+from calibfeed_server.builds.answers import Answer, AnswerMemo, answer_to
 from calibfeed_server.builds.build import Build, BuildTools, Missing, Ready
 from calibfeed_server.builds.fair_queue import FairQueue
-from calibfeed_server.builds.identity import ResolvedRecipe, resolve_again, resolve_recipe
+from calibfeed_server.builds.identity import (
+    ResolvedRecipe,
+    resolve_again,
+    resolve_recipe,
+    resolve_tokenizer,
+)
 from calibfeed_server.builds.inputs import Inputs
 from calibfeed_server.builds.launches import Launches
 from calibfeed_server.builds.leases import Leases
@@ -23,6 +31,8 @@ from calibfeed_server.sources.access import Access
 from calibfeed_server.store.digests import json_digest
 from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.tables import is_whole_id
+
+T = TypeVar("T")
 
 # Requests of this size list so many files that their resolved recipes are worth keeping.
 _LARGE_REQUEST_BYTES = 16 * 1024
@@ -37,24 +47,42 @@ class Preparer:
         self._flights: SingleFlight[Ready | Missing] = SingleFlight()
         # Its own threads, so that a Hub that hangs does not hold up the opening of tables.
         self._threads = ThreadPoolExecutor(256, thread_name_prefix="resolve")
-        self._under_way: dict[bytes, asyncio.Future[ResolvedRecipe]] = {}
+        self._under_way: dict[Hashable, asyncio.Future[Any]] = {}
         self._kept: LRUCache[bytes, tuple[ResolvedRecipe, int]] = LRUCache(
             _KEPT_REQUEST_BYTES, getsizeof=lambda kept: kept[1]
         )
+        self._answers = AnswerMemo(settings, cache)
         self.launches = Launches(settings)
 
+    async def recall(self, recipe: Recipe, request: bytes, caller: str) -> Answer | None:
+        """The answer that this request got before, if it is worth a look and still holds."""
+        if not _is_worth_a_note(recipe, request) or request in self._kept:
+            return None
+        resolve = functools.partial(resolve_tokenizer, recipe, self._access)
+        answer = await self._answers.recall(
+            request, lambda: self._in_shared_thread(("tokenizer", request), resolve)
+        )
+        if answer:
+            _counted(answer.ready, caller)
+        return answer
+
+    def answer(self, resolved: ResolvedRecipe, request: bytes, ready: Ready) -> Answer:
+        """Words the answer to a request, and notes it for `recall`. Call it in a thread."""
+        answer = answer_to(resolved, ready)
+        if _is_worth_a_note(resolved.recipe, request) and not resolved.prefers_version_1:
+            self._answers.remember(request, resolved, answer)
+        return answer
+
     async def resolve(self, recipe: Recipe, request: bytes) -> ResolvedRecipe:
-        """Callers with the same `request` share a thread, however long a download takes."""
+        """Fixes the recipe's sources and tokenizer. `request` stands for the recipe."""
         if prefixes := [id for id in recipe.exclude if not is_whole_id(id)]:
             whole = [(await self.tools.cache.describe(prefix)).id for prefix in prefixes]
             recipe = replace(recipe, exclude=(*filter(is_whole_id, recipe.exclude), *whole))
-        if request not in self._under_way:
-            loop = asyncio.get_running_loop()
-            earlier, _ = self._kept.get(request, (None, 0))
-            resolving = loop.run_in_executor(self._threads, self._resolve, recipe, earlier)
-            resolving.add_done_callback(lambda _: self._resolved(request))
-            self._under_way[request] = resolving
-        return await asyncio.shield(self._under_way[request])
+        earlier, _ = self._kept.get(request, (None, 0))
+        resolved = await self._in_shared_thread(request, lambda: self._resolve(recipe, earlier))
+        if len(request) >= _LARGE_REQUEST_BYTES:
+            self._kept[request] = resolved, min(len(request), _KEPT_REQUEST_BYTES)
+        return resolved
 
     def _resolve(self, recipe: Recipe, earlier: ResolvedRecipe | None) -> ResolvedRecipe:
         self.tools.cache.lay_out()
@@ -63,12 +91,19 @@ class Preparer:
             return resolve_again(earlier, self._access)
         return resolve_recipe(recipe, self._access)
 
-    def _resolved(self, request: bytes) -> None:
-        resolving = self._under_way.pop(request)
-        # Asking for the exception also keeps asyncio from logging one that nobody waited for.
-        failed = resolving.cancelled() or resolving.exception()
-        if not failed and len(request) >= _LARGE_REQUEST_BYTES:
-            self._kept[request] = resolving.result(), min(len(request), _KEPT_REQUEST_BYTES)
+    async def _in_shared_thread(self, key: Hashable, work: Callable[[], T]) -> T:
+        """Callers with the same `key` share a thread, however long a download takes."""
+
+        def ended(future: asyncio.Future[T]) -> None:
+            del self._under_way[key]
+            if not future.cancelled():
+                future.exception()  # This keeps asyncio from logging one that nobody waited for.
+
+        if key not in self._under_way:
+            self._under_way[key] = asyncio.get_running_loop().run_in_executor(self._threads, work)
+            self._under_way[key].add_done_callback(ended)
+        shared: asyncio.Future[T] = self._under_way[key]
+        return await asyncio.shield(shared)
 
     async def with_offline_copies(self, resolved: ResolvedRecipe) -> ResolvedRecipe:
         """Puts copies in the place of sources that are out of reach, unless the table is cached."""
@@ -113,6 +148,12 @@ class Preparer:
         await self.tools.pool.close()
         await self.launches.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _is_worth_a_note(recipe: Recipe, request: bytes) -> bool:
+    """Whether a request lists many of the caller's files, and has no source that can move."""
+    own = all(isinstance(source.path, Files) for source in recipe.all_sources)
+    return own and len(request) >= _LARGE_REQUEST_BYTES
 
 
 def _counted(ready: Ready, caller: str) -> Ready:

@@ -10,14 +10,12 @@ from calibfeed.contract.errors import NotFound, Unavailable
 from calibfeed.contract.recipe import Recipe
 from calibfeed.contract.wire.recipes import decode_recipe
 from calibfeed.v1 import dataset_pb2 as pb
-from calibfeed_server.builds import version_1
+from calibfeed_server.builds.answers import Answer
 from calibfeed_server.builds.build import Missing, Ready
-from calibfeed_server.builds.identity import ResolvedRecipe
 from calibfeed_server.builds.live.sealing import seal_lease
 from calibfeed_server.builds.preparer import Preparer
-from calibfeed_server.builds.renaming import json_as_named_by
 from calibfeed_server.rpc.auth import admin_only
-from calibfeed_server.rpc.descriptions import dataset_message
+from calibfeed_server.rpc.descriptions import dataset_message, without_manifest
 from calibfeed_server.rpc.references import with_table_ids
 from calibfeed_server.runtime import logs
 from calibfeed_server.runtime.settings import Settings
@@ -28,18 +26,20 @@ from calibfeed_server.store.local.cache import Cache
 from calibfeed_server.store.local.tables import Entry
 
 
-def _prepared(ready: Ready, resolved: ResolvedRecipe, catalog: Catalog) -> pb.Prepared:
-    manifest = ready.entry.manifest
-    dataset = dataset_message(ready.entry, catalog, json_as_named_by(resolved, manifest))
-    prepared = pb.Prepared(dataset=dataset, cache_hit=ready.cache_hit, notes=resolved.notes)
-    if origins.kind_of(manifest) == "imported":
+def _prepared(answer: Answer, catalog: Catalog) -> pb.PrepareResponse:
+    entry = answer.ready.entry
+    dataset = without_manifest(entry, catalog)
+    prepared = pb.Prepared(dataset=dataset, cache_hit=answer.ready.cache_hit, notes=answer.notes)
+    if origins.kind_of(entry.manifest) == "imported":
         prepared.notes.append(
-            f"The table {ready.entry.id} was imported. This server did not build it, and has not "
+            f"The table {entry.id} was imported. This server did not build it, and has not "
             "checked its rows against the recipe."
         )
-    if resolved.prefers_version_1:
-        prepared.earlier_id = version_1.dataset_id(resolved, manifest["identity"]["tokenizer"])
-    return prepared
+    prepared.earlier_id = answer.earlier_id
+    response = pb.PrepareResponse(prepared=prepared)
+    # It may be large, and each message that is put into another is copied.
+    response.prepared.dataset.manifest_json = answer.manifest_json
+    return response
 
 
 class DatasetRpcs:
@@ -68,22 +68,30 @@ class DatasetRpcs:
     async def _prepare(
         self, request: pb.PrepareRequest, recipe: Recipe, ids: bytes, context: Any
     ) -> AsyncGenerator[pb.PrepareResponse, None]:
-        resolved = await self._preparer.resolve(recipe, request.recipe.SerializeToString() + ids)
-        if request.pipeline_version == 1 or not request.HasField("pipeline_version"):
+        key = request.recipe.SerializeToString() + ids
+        version_1 = request.pipeline_version == 1 or not request.HasField("pipeline_version")
+        if not version_1 and (answer := await self._preparer.recall(recipe, key, context.peer())):
+            yield await self._response(answer)
+            return
+        resolved = await self._preparer.resolve(recipe, key)
+        if version_1:
             resolved = dataclasses.replace(resolved, prefers_version_1=True)
         resolved = await self._preparer.with_offline_copies(resolved)
         async with contextlib.aclosing(self._preparer.prepare(resolved, context.peer())) as updates:
             async for update in updates:
                 if isinstance(update, Ready):
-                    catalog = await self._cache.names.read_or_recall()
-                    prepared = await asyncio.to_thread(_prepared, update, resolved, catalog)
-                    yield pb.PrepareResponse(prepared=prepared)
+                    answer = await asyncio.to_thread(self._preparer.answer, resolved, key, update)
+                    yield await self._response(answer)
                 elif isinstance(update, Missing):
                     yield pb.PrepareResponse(missing=pb.MissingFiles(digests=update.digests))
                 else:
                     wanted = resolved.recipe.num_samples
                     progress = pb.Progress(rows_wanted=wanted, **dataclasses.asdict(update))
                     yield pb.PrepareResponse(progress=progress)
+
+    async def _response(self, answer: Answer) -> pb.PrepareResponse:
+        catalog = await self._cache.names.read_or_recall()
+        return await asyncio.to_thread(_prepared, answer, catalog)
 
     async def GetDataset(
         self, request: pb.GetDatasetRequest, context: Any

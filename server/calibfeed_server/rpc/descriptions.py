@@ -8,8 +8,15 @@ from calibfeed_server.store.catalog import Catalog
 from calibfeed_server.store.local.tables import Entry
 
 
-def dataset_message(entry: Entry, catalog: Catalog, manifest_json: str = "") -> pb.Dataset:
+def dataset_message(entry: Entry, catalog: Catalog) -> pb.Dataset:
     """Encodes a table's entry. A manifest may list very many files, so call it in a thread."""
+    message = without_manifest(entry, catalog)
+    message.manifest_json = json.dumps(entry.manifest)
+    return message
+
+
+def without_manifest(entry: Entry, catalog: Catalog) -> pb.Dataset:
+    """Encodes all of a table's entry but its manifest."""
     return pb.Dataset(
         id=entry.id,
         digest=manifests.table_digest(entry.manifest),
@@ -18,7 +25,6 @@ def dataset_message(entry: Entry, catalog: Catalog, manifest_json: str = "") -> 
         last_used=entry.last_used,
         pinned=entry.pinned,
         permanent=entry.permanent,
-        manifest_json=manifest_json or json.dumps(entry.manifest),
         names=catalog.named.get(entry.id),
         tags=catalog.tags.get(entry.id),
     )

@@ -12,7 +12,7 @@ __all__ = ["file_digest", "json_digest", "signature"]
 
 
 def json_digest(value: Any) -> str:
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), check_circular=False)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

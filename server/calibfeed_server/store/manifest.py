@@ -79,6 +79,16 @@ def _add(folder: Path, manifest: Manifest) -> None:
     sync(folder)
 
 
+def read_json(folder: Path) -> bytearray:
+    """The manifest's JSON without its checksum, which is the last field. Nothing is checked."""
+    path = folder / MANIFEST_FILE
+    text = bytearray(path.stat().st_size)
+    with path.open("rb") as file:
+        file.readinto(text)
+    text[text.rfind(b', "checksum": ') :] = b"}"
+    return text
+
+
 def parse(data: bytes, id: str) -> Manifest:
     try:
         manifest: Manifest = json.loads(data)
