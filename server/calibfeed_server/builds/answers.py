@@ -1,4 +1,4 @@
-"""The answer to a Prepare, and the notes from which a new server gives the same one again.
+"""The answer to a Prepare, and the memo from which a new server gives the same one again.
 
 Resolving a request takes several passes over its files. For a large folder, a program with an
 embedded server would pay for them on every run.
@@ -9,13 +9,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 
 from calibfeed_server.builds import version_1
-from calibfeed_server.builds.build import Ready
+from calibfeed_server.builds.build import BuildTools, Ready
 from calibfeed_server.builds.identity import ResolvedRecipe, ResolvedTokenizer
 from calibfeed_server.builds.renaming import json_as_named_by
-from calibfeed_server.runtime.libraries import source_digest
+from calibfeed_server.runtime.libraries import library_version, source_digest
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store import manifest as manifests
-from calibfeed_server.store.local.cache import Cache
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Answer:
 
 
 def answer_to(resolved: ResolvedRecipe, ready: Ready) -> Answer:
-    """A manifest may list very many files, so call this in a thread."""
+    """Describes a table in the caller's names. That takes long for many files, so use a thread."""
     manifest, earlier_id = ready.entry.manifest, ""
     if resolved.prefers_version_1:
         earlier_id = version_1.dataset_id(resolved, manifest["identity"]["tokenizer"])
@@ -37,59 +36,71 @@ def answer_to(resolved: ResolvedRecipe, ready: Ready) -> Answer:
 
 
 @dataclass(frozen=True)
-class _Note:
+class _Earlier:
+    """An answer as the memo holds it. It outlives its table, so it has no name of a user's."""
+
     id: str
     manifest_digest: str  # Of the JSON that the caller got.
-    notes: list[str]
-    tokenizer: list[str | None]
+    tokenizer_key: str
+    tokenizer_revision: str | None
 
 
 class AnswerMemo:
     """Answers by their requests, whose sources must all be files that are named by digests."""
 
-    def __init__(self, settings: Settings, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, settings: Settings, tools: BuildTools) -> None:
+        self._tools, self._cache = tools, tools.cache
         # A server with other limits, or other code, may have to refuse what this one has answered.
         self._limits = {name: one for name, one in vars(settings).items() if isinstance(one, int)}
 
     def remember(self, request: bytes, resolved: ResolvedRecipe, answer: Answer) -> None:
-        digest = hashlib.sha256(answer.manifest_json.encode()).hexdigest()
-        note = _Note(answer.ready.entry.id, digest, answer.notes, _facts(resolved.tokenizer))
-        self._cache.memo.put(self._key(request), asdict(note))
+        """Writes an answer to the memo, unless this resolved recipe has already done so."""
+        if resolved.kept.get("remembered") is not answer.manifest_json:
+            resolved.kept["remembered"] = answer.manifest_json
+            digest = hashlib.sha256(answer.manifest_json.encode()).hexdigest()
+            tokenizer = resolved.tokenizer
+            earlier = _Earlier(answer.ready.entry.id, digest, tokenizer.key, tokenizer.revision)
+            self._cache.memo.put(self._key(request), asdict(earlier))
 
     async def recall(
-        self, request: bytes, tokenizer: Callable[[], Awaitable[ResolvedTokenizer]]
+        self, request: bytes, resolve_tokenizer: Callable[[], Awaitable[ResolvedTokenizer]]
     ) -> Answer | None:
-        """The earlier answer, if its table is intact and the `tokenizer` has not moved since.
+        """The earlier answer, if its table is intact and the tokenizer has not moved since.
 
         The answer's manifest is the stored one. So there is none for a caller whose files have
         other names than those that the table was built from.
         """
-        if not (found := await self._cache.in_thread(self._look_up, request)):
+        if not (earlier := await self._cache.in_thread(self._look_up, request)):
             return None
-        note, manifest_json = found
-        if _facts(await tokenizer()) != note.tokenizer:
+        tokenizer = await resolve_tokenizer()
+        if (tokenizer.key, tokenizer.revision) != (
+            earlier.tokenizer_key,
+            earlier.tokenizer_revision,
+        ):
             return None
-        if not (entry := await self._cache.find(note.id)):
+        entry = await self._cache.find(earlier.id)
+        fingerprint = await self._tools.fingerprint(tokenizer.key)
+        if not entry or entry.manifest["identity"]["tokenizer"] != fingerprint:
             return None
-        return Answer(Ready(entry, cache_hit=True), manifest_json, note.notes)
+        # This comes last, so that it also shows that the table found is not a later one of that id.
+        if not (manifest_json := await self._cache.in_thread(self._same_manifest, earlier)):
+            return None
+        notes = [*entry.manifest.get("notes", ()), *filter(None, [tokenizer.note])]
+        return Answer(Ready(entry, cache_hit=True), manifest_json, notes)
 
-    def _look_up(self, request: bytes) -> tuple[_Note, str] | None:
-        """The request's note and its table's manifest, if that is what the caller got before."""
-        if not (remembered := self._cache.memo.get(self._key(request))):
-            return None
-        note = _Note(**remembered.value)
+    def _look_up(self, request: bytes) -> _Earlier | None:
+        remembered = self._cache.memo.get(self._key(request))
+        return _Earlier(**remembered.value) if remembered else None
+
+    def _same_manifest(self, earlier: _Earlier) -> str | None:
+        """The table's stored manifest, if that is the very JSON that the caller got before."""
         try:
-            stored = manifests.read_json(self._cache.tables.folder(note.id))
+            stored = manifests.read_json(self._cache.tables.folder(earlier.id))
         except FileNotFoundError:
             return None
-        same = hashlib.sha256(stored).hexdigest() == note.manifest_digest
-        return (note, stored.decode()) if same else None
+        same = hashlib.sha256(stored).hexdigest() == earlier.manifest_digest
+        return stored.decode() if same else None
 
     def _key(self, request: bytes) -> list[object]:
-        return ["answer", hashlib.sha256(request).hexdigest(), self._limits, source_digest()]
-
-
-def _facts(tokenizer: ResolvedTokenizer) -> list[str | None]:
-    """All that an answer takes from a tokenizer's resolution."""
-    return [tokenizer.key, tokenizer.revision, tokenizer.note]
+        code = library_version("calibfeed"), source_digest()
+        return ["answer", hashlib.sha256(request).hexdigest(), self._limits, code]

@@ -161,6 +161,8 @@ class Build:
             **exclusions.facts_of(tables),
             **result["built"],
         }
+        if notes := self._resolved.notes_on_files:
+            facts["notes"] = notes
         entry = await self._cache.publish(output, facts, digest)
         await asyncio.to_thread(checkpoints.remove, id)
         seconds = time.monotonic() - started

@@ -89,6 +89,12 @@ class ResolvedRecipe:
         return [*notes, self.tokenizer.note] if self.tokenizer.note else notes
 
     @property
+    def notes_on_files(self) -> list[str]:
+        """The notes on the caller's own files, which follow from their names alone."""
+        pairs = zip(self.recipe.all_sources, self.all_sources, strict=True)
+        return [note for one, own in pairs if isinstance(one.path, Files) for note in own.notes]
+
+    @property
     def downloads(self) -> list[str]:
         """The digests of the files that a build keeps in the cache, or fetches into it."""
         files = self.tokenizer.remote.files if self.tokenizer.remote else ()

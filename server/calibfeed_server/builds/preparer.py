@@ -51,25 +51,25 @@ class Preparer:
         self._kept: LRUCache[bytes, tuple[ResolvedRecipe, int]] = LRUCache(
             _KEPT_REQUEST_BYTES, getsizeof=lambda kept: kept[1]
         )
-        self._answers = AnswerMemo(settings, cache)
+        self._answers = AnswerMemo(settings, self.tools)
         self.launches = Launches(settings)
 
     async def recall(self, recipe: Recipe, request: bytes, caller: str) -> Answer | None:
-        """The answer that this request got before, if it is worth a look and still holds."""
-        if not _is_worth_a_note(recipe, request) or request in self._kept:
+        """The answer that an earlier server gave to a request of many files, if it still holds."""
+        if not _has_only_many_files(recipe, request) or request in self._kept:
             return None
         resolve = functools.partial(resolve_tokenizer, recipe, self._access)
         answer = await self._answers.recall(
-            request, lambda: self._in_shared_thread(("tokenizer", request), resolve)
+            request, lambda: asyncio.shield(self._in_shared_thread(("tokenizer", request), resolve))
         )
         if answer:
             _counted(answer.ready, caller)
         return answer
 
     def answer(self, resolved: ResolvedRecipe, request: bytes, ready: Ready) -> Answer:
-        """Words the answer to a request, and notes it for `recall`. Call it in a thread."""
+        """Makes the answer to a request, and remembers it for `recall`. Call it in a thread."""
         answer = answer_to(resolved, ready)
-        if _is_worth_a_note(resolved.recipe, request) and not resolved.prefers_version_1:
+        if _has_only_many_files(resolved.recipe, request) and not resolved.prefers_version_1:
             self._answers.remember(request, resolved, answer)
         return answer
 
@@ -79,10 +79,14 @@ class Preparer:
             whole = [(await self.tools.cache.describe(prefix)).id for prefix in prefixes]
             recipe = replace(recipe, exclude=(*filter(is_whole_id, recipe.exclude), *whole))
         earlier, _ = self._kept.get(request, (None, 0))
-        resolved = await self._in_shared_thread(request, lambda: self._resolve(recipe, earlier))
-        if len(request) >= _LARGE_REQUEST_BYTES:
-            self._kept[request] = resolved, min(len(request), _KEPT_REQUEST_BYTES)
-        return resolved
+        resolving = self._in_shared_thread(request, lambda: self._resolve(recipe, earlier))
+        if len(request) >= _LARGE_REQUEST_BYTES:  # It is kept even if this caller has left by then.
+            resolving.add_done_callback(functools.partial(self._keep, request))
+        return await asyncio.shield(resolving)
+
+    def _keep(self, request: bytes, resolving: asyncio.Future[ResolvedRecipe]) -> None:
+        if not (resolving.cancelled() or resolving.exception()):
+            self._kept[request] = resolving.result(), min(len(request), _KEPT_REQUEST_BYTES)
 
     def _resolve(self, recipe: Recipe, earlier: ResolvedRecipe | None) -> ResolvedRecipe:
         self.tools.cache.lay_out()
@@ -91,8 +95,8 @@ class Preparer:
             return resolve_again(earlier, self._access)
         return resolve_recipe(recipe, self._access)
 
-    async def _in_shared_thread(self, key: Hashable, work: Callable[[], T]) -> T:
-        """Callers with the same `key` share a thread, however long a download takes."""
+    def _in_shared_thread(self, key: Hashable, work: Callable[[], T]) -> asyncio.Future[T]:
+        """The future result of `work`. Callers with the same `key` share it, so they shield it."""
 
         def ended(future: asyncio.Future[T]) -> None:
             del self._under_way[key]
@@ -102,8 +106,7 @@ class Preparer:
         if key not in self._under_way:
             self._under_way[key] = asyncio.get_running_loop().run_in_executor(self._threads, work)
             self._under_way[key].add_done_callback(ended)
-        shared: asyncio.Future[T] = self._under_way[key]
-        return await asyncio.shield(shared)
+        return self._under_way[key]
 
     async def with_offline_copies(self, resolved: ResolvedRecipe) -> ResolvedRecipe:
         """Puts copies in the place of sources that are out of reach, unless the table is cached."""
@@ -150,7 +153,7 @@ class Preparer:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _is_worth_a_note(recipe: Recipe, request: bytes) -> bool:
+def _has_only_many_files(recipe: Recipe, request: bytes) -> bool:
     """Whether a request lists many of the caller's files, and has no source that can move."""
     own = all(isinstance(source.path, Files) for source in recipe.all_sources)
     return own and len(request) >= _LARGE_REQUEST_BYTES

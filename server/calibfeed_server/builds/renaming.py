@@ -45,6 +45,8 @@ def as_named_by(resolved: ResolvedRecipe, manifest: Manifest) -> Manifest:
         "recipe": resolved.describe(manifest["identity"]["tokenizer"]),
         "report": report | {"sources": sources, "findings": findings},
     }
+    if (notes := resolved.notes_on_files) or "notes" in manifest:
+        own_names["notes"] = notes
     return _with_excluded_as_named_in(own_names, own_names)
 
 

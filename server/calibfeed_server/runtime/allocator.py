@@ -1,4 +1,4 @@
-"""Has glibc keep the memory of a few messages or images, and not return it to the kernel."""
+"""Has glibc keep the freed memory of a few messages or images, and give back the rest."""
 
 import asyncio
 import contextlib

@@ -1,17 +1,34 @@
 """A new server repeats the answer to a request of many files, but only while that still holds."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import calibfeed
+from calibfeed_server.store.local import memo
 from harness.jobs import python_hook
+from harness.server import wait_for
 from harness.words import served_rows, word_rows, word_tokenizer, write_words
 
 # One row a file. They are so few different ones that few are uploaded.
 ROWS = word_rows(2, 6) * 40
 # A server with this hook fails if it resolves a source of files.
 NO_RESOLVING = "from calibfeed_server.sources.sampling import layout; layout.select = None"
+# With this one, it makes a file before it resolves a tokenizer, and waits until that is gone.
+SLOW_TOKENIZER = """
+import pathlib, time
+from calibfeed_server.builds import identity
+
+def slowly(*arguments, resolve=identity.resolve_tokenizer, sign=pathlib.Path({sign!r})):
+    identity.resolve_tokenizer = resolve
+    sign.touch()
+    while sign.exists():
+        time.sleep(0.01)
+    return resolve(*arguments)
+
+identity.resolve_tokenizer = slowly
+"""
 
 
 @pytest.fixture
@@ -57,9 +74,9 @@ def test_a_caller_with_other_names_than_the_builders_keeps_its_own(new_client, f
     for _ in range(2):
         client = new_client()
         for place in (folder, copy):
-            assert client.prepare(recipe(place)).manifest["recipe"]["sources"][0]["path"] == str(
-                place
-            )
+            manifest = client.prepare(recipe(place)).manifest
+            assert manifest["recipe"]["sources"][0]["path"] == str(place)
+            assert f"Of the files in {place}, 1 was left out" in manifest["notes"][0]
 
 
 @pytest.mark.parametrize("damaged", [None, "table.arrow", "manifest.json"])
@@ -72,6 +89,54 @@ def test_a_lost_or_damaged_table_is_built_again(new_client, folder, tmp_path, da
         shutil.rmtree(table)
     again = new_client().prepare(recipe(folder))
     assert not again.cache_hit and served_rows(again) == ROWS
+
+
+def test_a_table_that_is_built_anew_meanwhile_comes_with_its_own_manifest(
+    new_client, folder, tmp_path
+):
+    other, sign = new_client(), tmp_path / "resolving"
+    first = other.prepare(recipe(folder))
+    slow = new_client(env=python_hook(tmp_path / "hook", SLOW_TOKENIZER.format(sign=str(sign))))
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(slow.prepare, recipe(folder))
+        try:
+            wait_for(sign.exists)
+            other.remove(first.id)
+            second = other.prepare(recipe(folder))
+        finally:
+            sign.unlink(missing_ok=True)
+    assert waiting.result().manifest == second.manifest != first.manifest
+
+
+def test_a_removed_table_leaves_no_name_of_a_file_behind(new_client, folder, tmp_path):
+    def files_with_names():
+        stored = (path for path in (tmp_path / "cache").rglob("*") if path.is_file())
+        return [path.name for path in stored if b"README.md" in path.read_bytes()]
+
+    client = new_client()
+    table = client.prepare(recipe(folder))
+    assert files_with_names() == ["manifest.json"]
+    client.remove(table.id, uploads=True)
+    assert files_with_names() == []
+
+
+def test_a_tokenizer_that_has_since_loaded_otherwise_is_not_trusted(new_client, folder, tmp_path):
+    fingerprint = new_client().prepare(recipe(folder)).manifest["identity"]["tokenizer"]
+    entries = (tmp_path / "cache" / "memo").iterdir()
+    (entry,) = (path for path in entries if memo.decode(path.read_bytes()).value == fingerprint)
+    entry.write_bytes(memo.encode(memo.Remembered("f" * len(fingerprint), 0.0)))
+    with pytest.raises(calibfeed.CalibfeedError, match="loaded differently"):
+        new_client().prepare(recipe(folder))
+
+
+def test_hits_on_a_running_server_write_nothing_to_the_memo(new_client, folder, tmp_path):
+    client, written = new_client(), []
+    for _ in range(2):
+        client.prepare(recipe(folder))
+        entries = (tmp_path / "cache" / "memo").iterdir()
+        answers = (path for path in entries if b"manifest_digest" in path.read_bytes())
+        written += [path.stat().st_mtime_ns for path in answers]
+    assert len(written) == 2 and written[0] == written[1]
 
 
 def test_a_tokenizer_that_has_changed_gives_other_rows(new_client, folder, tmp_path):

@@ -73,7 +73,9 @@ def test_later_messages_reuse_pages_and_a_burst_is_given_back():
     assert kept < 20 * 2**20
 
 
-def test_a_server_gives_back_what_its_threads_have_freed(start_server, tmp_path):
+def test_a_server_gives_back_what_its_threads_have_freed(start_server, tmp_path, monkeypatch):
+    for name in ("MALLOC_ARENA_MAX", "GLIBC_TUNABLES"):
+        monkeypatch.delenv(name, raising=False)
     done = tmp_path / "done"
     server = start_server(env=python_hook(tmp_path / "hook", BURST.format(done=str(done))))
 

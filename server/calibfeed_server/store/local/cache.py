@@ -5,7 +5,7 @@ names.json       the names and tags of the tables
 live/            live tables
 tables/ID/       manifest.json, the files that it lists, and `pinned` if it is pinned or permanent
 uploads/DIGEST   callers' files and downloads
-memo/            resolved revisions and tokenizer fingerprints
+memo/            resolved revisions, tokenizer fingerprints and the tables of large requests
 locks/ tmp/      builds under way
 checkpoints/ID/  the work of unfinished builds
 damaged/ID/      tables that failed their check
