@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-# malloc reuses smaller pieces by itself, and often gives larger ones back to the kernel.
-LEAST_BYTES = 512 * 1024
+# malloc reuses smaller pieces by itself, and does so faster than a loan is made.
+LEAST_BYTES = 4 * 1024**2
 _MOST_SPARES = 4
 _MOST_BYTES = 128 * 1024**2
 # A tensor that is kept holds on to its whole buffer.
@@ -28,6 +28,9 @@ class Spares:
     def __init__(self) -> None:
         # Buffers come back from any thread and from the garbage collector, so there is no lock.
         self.buffers: collections.deque[Buffer] = collections.deque(maxlen=_MOST_SPARES)
+        # glibc keeps freed memory up to twice the largest piece that a process has freed so far.
+        # Without this one, it would often return each batch to the kernel. No page of it is used.
+        np.empty(2 * LEAST_BYTES, np.uint8)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Makes an array as `np.empty` does, in a spare buffer if one fits."""

@@ -150,7 +150,11 @@ def test_a_large_batch_arrives_whole(server, count, length):
     assert torch.equal(batch["input_ids"], torch.tensor(rows))
 
 
-def test_large_batches_that_are_kept_stay_as_they_were_while_others_come_and_go(server):
+def test_large_batches_that_are_kept_stay_as_they_were_while_others_come_and_go(
+    server, monkeypatch
+):
+    monkeypatch.setattr("calibfeed.loading.spares.LEAST_BYTES", 8 * 8192 * 8)
+    monkeypatch.setattr("calibfeed.loading.collation._LEAST_SPARED_TOKENS", 8 * 8192)
     rows = numbered_rows([8192] * 48)
     batches = prepare(server, rows, seq_len=8192).loader(batch_size=8)
     kept = []

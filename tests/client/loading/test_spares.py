@@ -1,6 +1,9 @@
 """A tensor's memory is used again only once nothing can read it."""
 
+import platform
 import random
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -10,6 +13,21 @@ import torch
 from calibfeed.loading.spares import Spares
 
 SHAPE = (3, 1024, 512)
+# Prints the page faults of making and dropping four arrays of 1 MiB, twenty times over.
+SMALL_BATCHES = """
+import resource, sys
+import numpy as np
+from calibfeed.loading.spares import Spares
+
+if sys.argv[1] == "in a pass":
+    Spares()
+faults = []
+for _ in range(22):
+    arrays = [np.ones(2**17, np.int64) for _ in range(4)]
+    del arrays
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+print(faults[-1] - faults[1])
+"""
 
 
 @pytest.mark.parametrize(
@@ -49,6 +67,15 @@ def test_arrays_of_any_size_and_type_stay_apart():
         if len(live) > 3:
             gone = rng.choice(list(live))
             assert (live.pop(gone) == gone).all()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other C libraries differ")
+def test_malloc_keeps_the_pages_of_batches_too_small_for_a_spare():
+    within, without = (
+        int(subprocess.check_output([sys.executable, "-c", SMALL_BATCHES, when], env={}))
+        for when in ("in a pass", "outside")
+    )
+    assert within < 256 < without  # The pages of one array.
 
 
 def test_a_much_smaller_tensor_does_not_take_a_large_buffer():
