@@ -36,8 +36,8 @@ def answer_to(resolved: ResolvedRecipe, ready: Ready) -> Answer:
 
 
 @dataclass(frozen=True)
-class _Earlier:
-    """An answer as the memo holds it. It outlives its table, so it has no name of a user's."""
+class _StoredAnswer:
+    """An answer as the memo holds it. It outlives its table, so it holds no file's name."""
 
     id: str
     manifest_digest: str  # Of the JSON that the caller got.
@@ -46,7 +46,7 @@ class _Earlier:
 
 
 class AnswerMemo:
-    """Answers by their requests, whose sources must all be files that are named by digests."""
+    """Remembers which table answered a request. All its sources must be the caller's own files."""
 
     def __init__(self, settings: Settings, tools: BuildTools) -> None:
         self._tools, self._cache = tools, tools.cache
@@ -59,46 +59,46 @@ class AnswerMemo:
             resolved.kept["remembered"] = answer.manifest_json
             digest = hashlib.sha256(answer.manifest_json.encode()).hexdigest()
             tokenizer = resolved.tokenizer
-            earlier = _Earlier(answer.ready.entry.id, digest, tokenizer.key, tokenizer.revision)
-            self._cache.memo.put(self._key(request), asdict(earlier))
+            known = _StoredAnswer(answer.ready.entry.id, digest, tokenizer.key, tokenizer.revision)
+            self._cache.memo.put(self._key(request), asdict(known))
 
     async def recall(
         self, request: bytes, resolve_tokenizer: Callable[[], Awaitable[ResolvedTokenizer]]
     ) -> Answer | None:
-        """The earlier answer, if its table is intact and the tokenizer has not moved since.
+        """The remembered answer, if its table is intact and the tokenizer has not moved since.
 
         The answer's manifest is the stored one. So there is none for a caller whose files have
         other names than those that the table was built from.
         """
-        if not (earlier := await self._cache.in_thread(self._look_up, request)):
+        if not (known := await self._cache.in_thread(self._look_up, request)):
             return None
         tokenizer = await resolve_tokenizer()
         if (tokenizer.key, tokenizer.revision) != (
-            earlier.tokenizer_key,
-            earlier.tokenizer_revision,
+            known.tokenizer_key,
+            known.tokenizer_revision,
         ):
             return None
-        entry = await self._cache.find(earlier.id)
+        entry = await self._cache.find(known.id)
         fingerprint = await self._tools.fingerprint(tokenizer.key)
         if not entry or entry.manifest["identity"]["tokenizer"] != fingerprint:
             return None
         # This comes last, so that it also shows that the table found is not a later one of that id.
-        if not (manifest_json := await self._cache.in_thread(self._same_manifest, earlier)):
+        if not (manifest_json := await self._cache.in_thread(self._same_manifest, known)):
             return None
         notes = [*entry.manifest.get("notes", ()), *filter(None, [tokenizer.note])]
         return Answer(Ready(entry, cache_hit=True), manifest_json, notes)
 
-    def _look_up(self, request: bytes) -> _Earlier | None:
+    def _look_up(self, request: bytes) -> _StoredAnswer | None:
         remembered = self._cache.memo.get(self._key(request))
-        return _Earlier(**remembered.value) if remembered else None
+        return _StoredAnswer(**remembered.value) if remembered else None
 
-    def _same_manifest(self, earlier: _Earlier) -> str | None:
+    def _same_manifest(self, known: _StoredAnswer) -> str | None:
         """The table's stored manifest, if that is the very JSON that the caller got before."""
         try:
-            stored = manifests.read_json(self._cache.tables.folder(earlier.id))
+            stored = manifests.read_json(self._cache.tables.folder(known.id))
         except FileNotFoundError:
             return None
-        same = hashlib.sha256(stored).hexdigest() == earlier.manifest_digest
+        same = hashlib.sha256(stored).hexdigest() == known.manifest_digest
         return stored.decode() if same else None
 
     def _key(self, request: bytes) -> list[object]:

@@ -37,7 +37,7 @@ def _prepared(answer: Answer, catalog: Catalog) -> pb.PrepareResponse:
         )
     prepared.earlier_id = answer.earlier_id
     response = pb.PrepareResponse(prepared=prepared)
-    # It may be large, and each message that is put into another is copied.
+    # The manifest may be large, and each message that is put into another is copied.
     response.prepared.dataset.manifest_json = answer.manifest_json
     return response
 
@@ -71,7 +71,7 @@ class DatasetRpcs:
         key = request.recipe.SerializeToString() + ids
         version_1 = request.pipeline_version == 1 or not request.HasField("pipeline_version")
         if not version_1 and (answer := await self._preparer.recall(recipe, key, context.peer())):
-            yield await self._response(answer)
+            yield _prepared(answer, await self._cache.names.read_or_recall())
             return
         resolved = await self._preparer.resolve(recipe, key)
         if version_1:
@@ -81,17 +81,13 @@ class DatasetRpcs:
             async for update in updates:
                 if isinstance(update, Ready):
                     answer = await asyncio.to_thread(self._preparer.answer, resolved, key, update)
-                    yield await self._response(answer)
+                    yield _prepared(answer, await self._cache.names.read_or_recall())
                 elif isinstance(update, Missing):
                     yield pb.PrepareResponse(missing=pb.MissingFiles(digests=update.digests))
                 else:
                     wanted = resolved.recipe.num_samples
                     progress = pb.Progress(rows_wanted=wanted, **dataclasses.asdict(update))
                     yield pb.PrepareResponse(progress=progress)
-
-    async def _response(self, answer: Answer) -> pb.PrepareResponse:
-        catalog = await self._cache.names.read_or_recall()
-        return await asyncio.to_thread(_prepared, answer, catalog)
 
     async def GetDataset(
         self, request: pb.GetDatasetRequest, context: Any
