@@ -24,6 +24,7 @@ _HANDSHAKE = re.compile(
     r"|not in peer certificate|Failed to create secure client channel",
     re.IGNORECASE,
 )
+_HUNG_UP = re.compile("closed|reset|handshake|pipe", re.IGNORECASE)
 # Statuses of gRPC's own, or of a proxy's, that another attempt would only repeat.
 _FINAL: dict[grpc.StatusCode, tuple[type[CalibfeedError], str]] = {
     grpc.StatusCode.UNAUTHENTICATED: (Unauthorized, "Check auth_token= (CALIBFEED_AUTH_TOKEN)."),
@@ -131,11 +132,15 @@ class Retrier:
         return left
 
     def _advice(self, cause: str) -> str:
-        if self._route.reached or not re.search("closed|reset|handshake|pipe", cause, re.I):
-            return (
-                "Check the address and that `calibfeed serve` runs there, or wait longer with "
-                "timeout= (CALIBFEED_TIMEOUT)."
-            )
+        usual = (
+            "Check the address and that `calibfeed serve` runs there, or wait longer with "
+            "timeout= (CALIBFEED_TIMEOUT)."
+        )
+        if not (_HUNG_UP.search(cause) or _HANDSHAKE.search(cause)):
+            return usual
+        if self._route.reached:
+            # A server that ends hangs up too, and so does a proxy with no server behind it.
+            return f"{usual} If its TLS settings have changed, tls= (CALIBFEED_TLS_CA) must match."
         if self._destination.tls is None:
             return "It hung up at once: if it uses TLS, pass tls= (CALIBFEED_TLS_CA)."
         return (

@@ -107,6 +107,20 @@ def test_tls_on_one_side_only_is_named(locked, server, keys):
         Client(server.address, tls=keys["server"][0], timeout=0).presets()
 
 
+@pytest.mark.parametrize("before", [None, "stranger"])
+def test_a_server_that_comes_back_with_other_tls_settings_is_named(start_server, keys, before):
+    def flags(name):
+        return {"tls_cert": keys[name][0], "tls_key": keys[name][1]} if name else {}
+
+    first = start_server(**flags(before))
+    client = Client(first.address, tls=before and keys[before][0], timeout=1)
+    assert client.presets()
+    first.kill()
+    start_server(listen=first.address, **flags("server"))
+    with pytest.raises(Unavailable, match=r"Lost .* If its TLS settings have changed"):
+        client.presets()
+
+
 def test_wrong_tls_files_are_refused_before_connecting(keys, tmp_path):
     with pytest.raises(NotFound, match=r"gone\.pem"):
         Client("calib:1", tls=tmp_path / "gone.pem")
