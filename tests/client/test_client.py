@@ -10,15 +10,9 @@ import pytest
 
 import calibfeed
 from calibfeed import NotFound, Source
+from harness.ports import vacant_address
 from harness.server import wait_for
-from harness.words import (
-    as_text,
-    served_rows,
-    vacant_address,
-    word_rows,
-    word_tokenizer,
-    write_words,
-)
+from harness.words import as_text, served_rows, word_rows, word_tokenizer, write_words
 
 
 def test_one_call_gives_this_ranks_batches(server, words, tmp_path, monkeypatch):

@@ -8,7 +8,8 @@ import calibfeed
 from calibfeed import InvalidRequest, NotEnoughData, NotFound, Unavailable
 from harness.hub import Hub
 from harness.jobs import leftovers
-from harness.words import vacant_address, word_rows, write_words
+from harness.ports import vacant_address
+from harness.words import word_rows, write_words
 
 
 @pytest.fixture

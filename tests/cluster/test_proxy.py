@@ -13,8 +13,8 @@ import pytest
 import calibfeed
 from calibfeed.v1 import service_pb2_grpc
 from harness.certificates import make_certificates
-from harness.cluster import free_ports
 from harness.jobs import all_of, prepare_request, rows_of, token_file
+from harness.ports import free_ports
 from harness.programs import program
 from harness.server import wait_for
 from harness.web import WebServer

@@ -11,7 +11,7 @@ from calibfeed.transport.connection import Connection
 from calibfeed.transport.routes import route_to
 from calibfeed.v1 import fetch_pb2
 from calibfeed_server.store.outages import QUIET_SECONDS
-from harness.cluster import Relay, free_ports
+from harness.cluster import Relay
 from harness.jobs import (
     all_of,
     frozen_worker,
@@ -22,6 +22,7 @@ from harness.jobs import (
     token_file,
     until_stage,
 )
+from harness.ports import free_ports
 from harness.server import wait_for
 
 pytestmark = pytest.mark.slow

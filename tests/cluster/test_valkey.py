@@ -14,7 +14,8 @@ from calibfeed_server.serving.ledger.claims import Ask, Terms
 from calibfeed_server.serving.ledger.valkey_ledger import ValkeyLedger
 from calibfeed_server.store.replicated import valkey_link
 from harness.certificates import make_certificates
-from harness.cluster import Relay, ValkeyServer, free_ports
+from harness.cluster import Relay, ValkeyServer
+from harness.ports import free_ports
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from harness.ports import vacant_address
 from harness.server import wait_for
-from harness.words import vacant_address
 
 MODEL = "tiny/model"
 TRIAL = "Say OK."

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 import socket
 import subprocess
 import threading
@@ -13,22 +12,11 @@ import valkey
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
+from harness.ports import free_ports
 from harness.programs import program
 from harness.server import wait_for
 
 BUCKET = "calibfeed"
-
-
-def free_ports(count):
-    """From below the ephemeral range, so that no connection takes one before its server does."""
-    ports = []
-    with contextlib.ExitStack() as stack:
-        while len(ports) < count:
-            probe = stack.enter_context(socket.socket())
-            with contextlib.suppress(OSError):
-                probe.bind(("127.0.0.1", random.SystemRandom().randrange(20_000, 32_000)))
-                ports.append(probe.getsockname()[1])
-    return ports
 
 
 class _Service:

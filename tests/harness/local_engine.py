@@ -5,9 +5,9 @@ import shutil
 import subprocess
 import sys
 
-from harness.cluster import free_ports
 from harness.commands import run
 from harness.deployments import instructions, last
+from harness.ports import free_ports
 from harness.programs import ROOT
 from harness.server import wait_for
 

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from harness.ports import reserved_address
+
 
 def wait_for(condition, seconds=120):
     """Poll until `condition()` is true, and return its value."""
@@ -28,7 +30,7 @@ class Server:
         Path(folder).mkdir(parents=True, exist_ok=True)
         self.cache_dir = Path(cache_dir or Path(folder) / "cache")
         self.log_path = Path(folder) / "server.log"
-        self.address = flags.pop("listen", "127.0.0.1:0")
+        self.address = flags.pop("listen", None) or reserved_address(self)
         self.flags = {"log_format": "json", **flags}
         self.env = env or {}
         self.prefix = prefix

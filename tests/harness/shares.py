@@ -1,13 +1,13 @@
 """Tables whose rows say which row they are, and ways to compare what ranks receive."""
 
 import os
-import socket
 import sys
 import uuid
 
 import calibfeed
 from harness.commands import run
 from harness.models import SMOL
+from harness.ports import free_ports
 
 FIRST_ID = 100
 SMOL_PAD = 2
@@ -52,10 +52,8 @@ def dynamic(**options):
 
 
 def torchrun(ranks, script, *arguments, env=None):
-    """Static rendezvous on loopback, with a port that the system picked."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    """Runs a script under torchrun, with a static rendezvous on loopback."""
+    (port,) = free_ports(1)
     return run(
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
         *("--master-addr=127.0.0.1", f"--master-port={port}", script, *arguments),

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from harness.ports import bound_socket
+
 
 @dataclass
 class Reply:
@@ -28,6 +30,18 @@ class Asked:
     sent: int = 0
 
 
+class LoopbackServer(ThreadingHTTPServer):
+    """An HTTP server on a port that no earlier listener has had."""
+
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
+
+    def server_bind(self):
+        self.socket.close()
+        self.socket = bound_socket()
+        self.server_name, self.server_port = self.server_address = self.socket.getsockname()
+
+
 class WebServer:
     """`pages` maps a path to bytes or a Reply. Use it in a `with` block."""
 
@@ -38,7 +52,7 @@ class WebServer:
         self._faults = []
         self._connections = set()
         self._lock = threading.Lock()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server = LoopbackServer(_Handler)
         self._server.owner = self
         self._server.handle_error = lambda *_: None
         if certificates:

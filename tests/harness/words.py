@@ -1,8 +1,6 @@
 """A tokenizer and rows whose ids follow from arithmetic: the word "w7" is the token 7."""
 
-import contextlib
 import json
-import socket
 
 VOCABULARY = 2000
 
@@ -43,11 +41,3 @@ def write_words(path, rows, **columns):
 
 def served_rows(dataset):
     return [batch["input_ids"][0].tolist() for batch in dataset.numpy(dp_size=1)]
-
-
-@contextlib.contextmanager
-def vacant_address():
-    """A loopback port that is ours, and on which nothing listens."""
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{reserved.getsockname()[1]}"

@@ -7,12 +7,12 @@ import socket
 import pytest
 
 import calibfeed
-from harness.cluster import free_ports
 from harness.commands import run
 from harness.deployments import compose_container, compose_services, pod_container
 from harness.local_engine import LocalEngine, build_image, search_path
 from harness.manual import write_chats
 from harness.models import SMOL, reference
+from harness.ports import free_ports
 from harness.programs import program
 
 pytestmark = pytest.mark.slow

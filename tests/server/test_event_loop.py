@@ -16,8 +16,8 @@ from calibfeed_server import app
 from calibfeed_server.runtime.settings import Settings
 from calibfeed_server.store import manifest as manifests
 from calibfeed_server.store.local.cache import Cache
-from harness.cluster import free_ports
 from harness.jobs import all_of, rows_of, token_file
+from harness.ports import free_ports
 from harness.stored import publish
 
 A, B = "a" * 32, "b" * 32

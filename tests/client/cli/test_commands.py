@@ -13,7 +13,8 @@ import calibfeed
 from calibfeed import cli
 from calibfeed.transport import embedded
 from harness.models import GPT2
-from harness.words import served_rows, vacant_address, word_rows, word_tokenizer, write_words
+from harness.ports import vacant_address
+from harness.words import served_rows, word_rows, word_tokenizer, write_words
 
 ROWS = word_rows(1200, 6)
 PREPARE = "prepare a.jsonl --tokenizer words --no-shuffle"

@@ -8,8 +8,9 @@ import pytest
 import calibfeed
 from harness.chat_servers import HANG_UP, STALL, completion, failure
 from harness.plain_chats import plain, said
+from harness.ports import vacant_address
 from harness.tables import turns
-from harness.words import served_rows, vacant_address
+from harness.words import served_rows
 
 
 def rows_of(letters):

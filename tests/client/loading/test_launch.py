@@ -3,7 +3,6 @@
 import collections
 import json
 import os
-import socket
 import sys
 import time
 import uuid
@@ -18,6 +17,7 @@ from calibfeed.v1 import dataset_pb2
 from harness import launches
 from harness.commands import run
 from harness.launches import grow, run_rank, slurm
+from harness.ports import free_ports
 from harness.words import as_text, word_rows, write_words
 
 
@@ -194,9 +194,7 @@ def test_embedded_servers_that_share_a_cache(server, client, recipe, source, wor
 
 @pytest.mark.slow
 def test_a_rerun_of_torchrun_is_compared_with_itself_alone(server, source, words, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
 
     def launched(way):
         (results := tmp_path / way).mkdir()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness.cluster import free_ports
+from harness.ports import free_ports
 from harness.shares import numbered_rows, prepare
 
 NEEDS_GPU = [

@@ -12,7 +12,8 @@ import calibfeed
 from calibfeed.prepare import conversation
 from calibfeed.transport import routes
 from harness.jobs import all_of, token_file
-from harness.words import served_rows, vacant_address, word_rows, write_words
+from harness.ports import free_ports, vacant_address
+from harness.words import served_rows, word_rows, write_words
 
 ROWS = word_rows(2, 4)
 
@@ -148,7 +149,7 @@ def test_uploads_converge_behind_a_proxy_that_deals_out_calls(start_server, reci
         grpc.insecure_channel(one.address, [("grpc.enable_http_proxy", 0)]) for one in servers
     ]
     proxy = grpc.server(concurrent.futures.ThreadPoolExecutor(8), [Dealer(channels)])
-    port = proxy.add_insecure_port("127.0.0.1:0")
+    port = proxy.add_insecure_port(f"127.0.0.1:{free_ports(1)[0]}")
     proxy.start()
     try:
         wanted = recipe(write_words(tmp_path / "a.jsonl", ROWS))

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import os
-import socket
 import subprocess
 import sys
 import types
@@ -14,8 +13,8 @@ import calibfeed
 from calibfeed.transport import addresses, retries
 from calibfeed.transport.connection import Connection
 from calibfeed.v1.dataset_pb2 import ListPresetsRequest
+from harness.ports import bound_socket, vacant_address
 from harness.server import Server, wait_for
-from harness.words import vacant_address
 
 
 @pytest.fixture
@@ -48,11 +47,11 @@ def test_the_deadline(refused, monkeypatch, timeout, variable, reached, seconds)
 
 
 def test_a_worker_may_start_before_its_server(tmp_path, caplog):
+    server = Server(tmp_path)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        with vacant_address() as address:
-            listing = pool.submit(calibfeed.Client(address, timeout=120).datasets)
-            wait_for(lambda: "Waiting" in caplog.text)
-        server = Server(tmp_path, listen=address).start()
+        listing = pool.submit(calibfeed.Client(server.address, timeout=120).datasets)
+        wait_for(lambda: "Waiting" in caplog.text)
+        server.start()
         try:
             assert listing.result() == []
         finally:
@@ -60,8 +59,10 @@ def test_a_worker_may_start_before_its_server(tmp_path, caplog):
 
 
 def test_a_port_that_accepts_and_never_answers_does_not_hang_the_client():
-    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(calibfeed.Unavailable):
-        calibfeed.Client(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0).datasets()
+    with bound_socket() as silent:
+        silent.listen()
+        with pytest.raises(calibfeed.Unavailable, match="Could not reach"):
+            calibfeed.Client(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0).datasets()
 
 
 @pytest.mark.slow
