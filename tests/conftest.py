@@ -8,6 +8,11 @@ from harness.old_packages import part_clicks_streams
 from harness.server import Server
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
     """No test sees the user's cache, server, rank or cloud account."""

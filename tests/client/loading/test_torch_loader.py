@@ -132,7 +132,6 @@ def test_tensors_arrive_on_the_device(even):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_copies_to_cuda_are_queued_behind_the_callers_work(long):
     loader = long.loader(batch_size=8, device="cuda")
     list(loader)  # Fills torch's pools, since a new allocation may wait for the GPU.
@@ -142,6 +141,19 @@ def test_copies_to_cuda_are_queued_behind_the_callers_work(long):
     assert not torch.cuda.current_stream().query()
     assert all(tensor.is_cuda for tensor in first.values())
     assert plain([first, *list(loader)[1:]]) == plain(long.loader(batch_size=8))
+
+
+@pytest.mark.cuda
+def test_reused_memory_does_not_spoil_copies_that_wait_on_the_callers_stream(server):
+    rows = numbered_rows([2048] * 1024)
+    loader = prepare(server, rows).loader(batch_size=256, device="cuda", prefetch=0)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        list(loader)  # Fills torch's pools.
+        stream.synchronize()
+        torch.cuda._sleep(10**10)
+        batches = [batch["input_ids"] for batch in loader]
+        assert not stream.query()
+        assert torch.cat(batches).tolist() == rows
 
 
 def test_ones_own_dataloader_gives_each_batch_once(even):

@@ -7,19 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from harness.ports import free_ports
 from harness.shares import numbered_rows, prepare
 
-NEEDS_GPU = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-]
-
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.cuda)])
 def test_all_ranks_are_told_without_a_collective_or_a_device(server, backend):
     table = prepare(server, numbered_rows([4] * 8))
     (port,) = free_ports(1)

@@ -192,6 +192,14 @@ def test_an_interruption_loses_one_run(compared, calibration, reference, quantiz
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.cuda
+def test_runs_on_a_cpu_are_reused_on_a_gpu(compared, calibration, reference, quantize, tmp_path):
+    recipes, options = {"low": calibration("low")}, {"seeds": 2, "runs_file": tmp_path / "runs"}
+    on_cpu = compared(recipes, **options)
+    assert compared(recipes, reference=reference.cuda(), device="cuda", **options) == on_cpu
+    assert len(quantize.calls) == 2
+
+
 def test_a_run_is_reused_only_for_the_same_table_data_loader_and_reference(
     compared, calibration, quantize, client, tmp_path
 ):

@@ -139,11 +139,18 @@ def test_a_model_in_bfloat16_is_scored_in_float32(held, reference):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_models_may_be_on_different_devices(held, reference, other):
     expected = pytest.approx(evaluate(other, reference=reference, data=held).kl, rel=1e-3)
     assert evaluate(other.cuda(), reference=reference, data=held).kl == expected
     assert evaluate(other.cpu(), reference=reference.cuda(), data=held).kl == expected
+
+
+@pytest.mark.cuda
+def test_a_model_that_is_offloaded_from_a_gpu_is_scored(held, reference, other):
+    from accelerate import cpu_offload
+
+    expected = pytest.approx(evaluate(other, reference=reference, data=held).kl, rel=1e-3)
+    assert evaluate(cpu_offload(other, "cuda"), reference=reference, data=held).kl == expected
 
 
 def test_an_offloaded_model_is_scored(held, reference, other):
