@@ -24,12 +24,30 @@ RAY_ENV = {
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_failure_threshold": "3",
 }
+# Another job, which takes both of the cluster's CPUs until its standard input is closed.
+_GREEDY_JOB = f"""
+import sys, ray
+ray.init({HEAD!r})
+ray.get(ray.util.placement_group([{{"CPU": 1}}] * 2).ready())
+print("taken", flush=True)
+sys.stdin.read()
+"""
 
 
 def require_no_network():
     if [name for name, stats in psutil.net_if_stats().items() if stats.isup] != ["lo"]:
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop("Ray is started only without a network; run `make test-ray`")
+
+
+@contextlib.contextmanager
+def all_cpus_taken(env):
+    require_no_network()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-c", _GREEDY_JOB]
+    with subprocess.Popen(command, env=os.environ | env, **pipes) as job:
+        assert "taken\n" in job.stdout
+        yield
 
 
 class Node:

@@ -36,9 +36,14 @@ def site(tmp_path_factory, no_network, private_environment):
         # Short, since Ray's sockets go there.
         sessions = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         env |= {"RAY_TMPDIR": sessions, "TMPDIR": sessions}
-        site.head = Node(folder, "head", env, "--head", "--include-dashboard=false")
-        stack.callback(site.head.kill)
-        site.head.started()
+
+        def start_head():
+            site.head = Node(folder, "head", env, "--head", "--include-dashboard=false")
+            stack.callback(site.head.kill)
+            site.head.started()
+
+        site.start_head = start_head
+        start_head()
         ports = ("--min-worker-port=12000", "--max-worker-port=12999")
         site.other = Node(folder, "other", env, f"--address={HEAD}", *ports)
         stack.callback(site.other.kill)

@@ -12,9 +12,9 @@ import pytest
 
 import calibfeed
 from harness.hub import parquet_bytes
-from harness.jobs import rows_of
+from harness.jobs import python_hook, rows_of
 from harness.media import chat, image_bytes, picture, qwen_vl, shown
-from harness.ray_cluster import HEAD
+from harness.ray_cluster import CLIENT_PORT, HEAD, all_cpus_taken
 from harness.server import wait_for
 from harness.sources import jsonl
 from harness.traced_builds import (
@@ -181,6 +181,29 @@ def test_another_version_on_the_cluster_is_a_clear_error(site, start_server, tmp
         prepare(server, in_order(site.texts, site.tokenizer, 12))
 
 
+@pytest.mark.parametrize("address", [HEAD, f"ray://127.0.0.1:{CLIENT_PORT}"])
+def test_another_version_of_ray_is_a_clear_error(site, start_server, tmp_path, address):
+    hook = 'import sys\nif "ray_driver" in str(sys.orig_argv): import ray; ray.__version__ = "9.9"'
+    env = site.env | python_hook(tmp_path / "hook", hook)
+    server = start_server(env=env, ray_address=address, ray_min_seconds=0)
+    with pytest.raises(calibfeed.Unavailable, match=rf"Ray: {version('ray')} .* Ray: 9\.9 "):
+        prepare(server, in_order(site.texts, site.tokenizer, 25))
+
+
+def test_a_build_waits_for_a_free_cpu_and_says_why_it_gives_up(site, start_server):
+    flags = {"env": site.env, "ray_address": HEAD, "ray_min_seconds": 0}
+    patient, hasty = start_server(**flags), start_server(max_stall_seconds=8, **flags)
+    recipe = in_order(site.texts, site.tokenizer, 26)
+    with ThreadPoolExecutor() as threads:
+        with all_cpus_taken(site.env):
+            call = threads.submit(calibfeed.Client(patient.address).prepare, recipe)
+            wait_for(lambda: patient.events("ray_connected"))
+            with pytest.raises(calibfeed.LimitExceeded, match=r"CPU on Ray.*--max-stall-seconds"):
+                prepare(hasty, recipe)
+            assert not call.done() and not site.trace.mapped(26)
+        assert rows_of(call.result()) == numbered_rows(2000)
+
+
 def test_a_cluster_out_of_reach_fails_a_large_build_and_no_small_one(site, start_server):
     flags = {"ray_address": "127.0.0.1:1", "ray_timeout_seconds": 4, "ray_min_seconds": 5}
     client = calibfeed.Client(start_server(env=site.env, **flags).address, timeout=0)
@@ -228,11 +251,25 @@ def test_a_node_that_is_killed_in_mid_build_costs_no_rows(site, servers):
     assert not servers.on_node.events("helper_lost"), "Ray did the retrying"
 
 
-def test_a_cluster_that_is_lost_in_mid_build_is_a_clear_error(site, servers):
-    site.trace.order(16, sleep=0.5)
+def test_a_lost_cluster_is_a_clear_error_and_a_new_one_goes_on(site, servers, start_server):
+    recipe = in_order(site.texts, site.tokenizer, 16)
+    expected, started = prepare(servers.local, recipe), time.time()
+    flags = {"ray_min_seconds": 0, "checkpoint_seconds": 0}
+    server = start_server(env=site.env, ray_address=f"ray://127.0.0.1:{CLIENT_PORT}", **flags)
+    site.trace.order(16, hang=12)
     with ThreadPoolExecutor() as threads:
-        call = threads.submit(prepare, servers.outside, in_order(site.texts, site.tokenizer, 16))
-        wait_for(lambda: call.done() or site.trace.mapped(16))
+        call = threads.submit(prepare, server, recipe)
+        wait_for(
+            lambda: call.done() or 11 in {one.number for one in site.trace.mapped(16, started)}
+        )
         site.head.kill()
         with pytest.raises(calibfeed.Unavailable, match=r"Ray cluster.*checkpoint"):
             call.result()
+
+    site.trace.order(16)
+    site.start_head()
+    restarted = time.time()
+    assert prepare(server, recipe) == expected
+    again = site.trace.mapped(16, restarted)
+    assert all(each.node for each in again)
+    assert min(each.number for each in again) >= 12 - 5  # Those ahead of the fold are lost.

@@ -146,12 +146,15 @@ class Worker:
         started = next_look = self._last_news = time.monotonic()
         self._send(task)
         answer, enforce = asyncio.create_task(self._answer(report)), self._settings.enforce
+        stall = "The build's time without progress"
+        if self._settings.ray_address:
+            stall += ", which includes any wait for a free CPU on Ray,"
         try:
             while not (await asyncio.wait([answer], timeout=_WATCH_SECONDS))[0]:
                 now = time.monotonic()
                 enforce("max_build_seconds", now - started, "The build's time in seconds")
                 stalled = now - self._last_news
-                enforce("max_stall_seconds", stalled, "The build's time without progress")
+                enforce("max_stall_seconds", stalled, stall)
                 enforce("max_build_memory", self.memory(), "The build's memory")
                 if stalled > self._settings.frozen_seconds and now > next_look:
                     next_look = now + _FROZEN_LOOK_SECONDS
