@@ -1,14 +1,22 @@
 """The memory that a build or a transfer costs real processes."""
 
+import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from calibfeed import Client
+
+
+def private_bytes(pid):
+    """A process's resident memory, without the pages of mapped files."""
+    memory = psutil.Process(pid).memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
 
 
 def peak_of_build(server, recipe):
@@ -31,8 +39,7 @@ def growth_during(work, server):
         pytest.skip("peak memory is read from /proc")
 
     def private():
-        texts = (Path(f"/proc/{pid}/status").read_text() for pid in ("self", server.process.pid))
-        return np.array([int(re.search(r"RssAnon:\s*(\d+)", text)[1]) * 1024 for text in texts])
+        return np.array([private_bytes(pid) for pid in (os.getpid(), server.process.pid)])
 
     before = peak = private()
     with ThreadPoolExecutor(1) as thread:

@@ -27,6 +27,7 @@ import psutil
 
 import calibfeed
 from harness.jobs import python_hook
+from harness.memory import private_bytes
 from harness.server import Server
 from soak import callers, faults, parts
 from soak.jobs import JOBS, Jobs
@@ -65,11 +66,10 @@ class Soak:
 
     def watch(self):
         def private(process):
-            info = process.memory_info()
-            return (info.rss - getattr(info, "shared", 0)) / MIB
+            return private_bytes(process.pid) / MIB
 
         while not self.stop.wait(1):
-            self.memory["server"].append(private(psutil.Process(self.steady.process.pid)))
+            self.memory["server"].append(private(self.steady.process))
             with contextlib.suppress(psutil.NoSuchProcess):  # A spare one comes and goes.
                 self.memory["worker"].append(max(map(private, self.steady.workers()), default=0))
             waited = time.monotonic() - min(self.jobs.last_ended.values())

@@ -8,11 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 import calibfeed
 from harness.jobs import python_hook
+from harness.memory import private_bytes
 from harness.server import wait_for
 from harness.shares import numbered_rows, prepare
 
@@ -78,15 +78,10 @@ def test_a_server_gives_back_what_its_threads_have_freed(start_server, tmp_path,
         monkeypatch.delenv(name, raising=False)
     done = tmp_path / "done"
     server = start_server(env=python_hook(tmp_path / "hook", BURST.format(done=str(done))))
-
-    def private_mib():
-        memory = psutil.Process(server.process.pid).memory_info()
-        return (memory.rss - memory.shared) / 2**20
-
-    before = private_mib()
+    before = private_bytes(server.process.pid)
     server.process.send_signal(signal.SIGUSR1)
     wait_for(done.exists)
-    wait_for(lambda: private_mib() < before + 8, seconds=30)
+    wait_for(lambda: private_bytes(server.process.pid) < before + 8 * 2**20, seconds=30)
 
 
 def page_faults(server):
