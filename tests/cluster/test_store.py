@@ -15,9 +15,11 @@ from harness.cluster import Relay
 from harness.jobs import (
     all_of,
     frozen_worker,
+    many_token_files,
     prepare_request,
     raw_stub,
     raw_upload,
+    remembered_answers,
     rows_of,
     token_file,
     until_stage,
@@ -154,6 +156,20 @@ def test_a_hit_puts_a_table_back_that_the_store_has_evicted(start_replica, sourc
     assert client(one).prepare(all_of(source)).id == id
     assert rows_of(client(other).dataset(id)) == rows
     assert len(one.events("build_started") + other.events("build_started")) == 1
+
+
+def test_a_remembered_answer_puts_its_table_back_too(start_replica, tmp_path):
+    rows, first = many_token_files(tmp_path / "many"), start_replica()
+    recipe = all_of(tmp_path / "many", dedupe=False)
+    id = client(first).prepare(recipe).id
+    first.stop()
+    assert remembered_answers(first.cache_dir)
+    other = client(start_replica())
+    other.gc(max_bytes=0)
+    assert other.datasets() == []
+    assert client(first.start()).prepare(recipe).cache_hit
+    wait_for(other.datasets)
+    assert rows_of(other.dataset(id)) == rows
 
 
 @pytest.mark.parametrize("lost", ["store", "ledger"])

@@ -71,6 +71,16 @@ def prepare_request(data, name="rows.jsonl", **options):
     return dataset_pb2.PrepareRequest(recipe=recipe | options)
 
 
+def many_token_files(folder):
+    """Fills a folder with so many files that a server remembers its answer. Returns their rows."""
+    folder.mkdir()
+    return [token_file(folder / f"file-{n:03}.jsonl", 1, 8, n % 2)[0] for n in range(240)]
+
+
+def remembered_answers(cache_dir):
+    return [path for path in cache_dir.glob("memo/*") if b"manifest_digest" in path.read_bytes()]
+
+
 def python_hook(folder, code):
     """Variables that make a Python process run `code` as it starts."""
     folder.mkdir(parents=True, exist_ok=True)

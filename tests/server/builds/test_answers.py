@@ -7,7 +7,7 @@ import pytest
 
 import calibfeed
 from calibfeed_server.store.local import memo
-from harness.jobs import python_hook
+from harness.jobs import python_hook, remembered_answers
 from harness.server import wait_for
 from harness.words import served_rows, word_rows, word_tokenizer, write_words
 
@@ -133,9 +133,7 @@ def test_hits_on_a_running_server_write_nothing_to_the_memo(new_client, folder, 
     client, written = new_client(), []
     for _ in range(2):
         client.prepare(recipe(folder))
-        entries = (tmp_path / "cache" / "memo").iterdir()
-        answers = (path for path in entries if b"manifest_digest" in path.read_bytes())
-        written += [path.stat().st_mtime_ns for path in answers]
+        written += [path.stat().st_mtime_ns for path in remembered_answers(tmp_path / "cache")]
     assert len(written) == 2 and written[0] == written[1]
 
 

@@ -19,9 +19,11 @@ from calibfeed_server.runtime.settings import Settings
 from harness.jobs import (
     all_of,
     fill,
+    many_token_files,
     python_hook,
     raw_stub,
     raw_upload,
+    remembered_answers,
     rows_of,
     stored_files,
     token_file,
@@ -139,6 +141,21 @@ def test_a_full_disk_is_given_room_by_a_build_and_by_gc(small_disk, start_server
     (small_disk / "filler").unlink()
     fill(small_disk, 0)
     assert client.gc().freed_bytes >= 2**20
+
+
+def test_a_large_folder_is_still_a_hit_when_its_answer_cannot_be_remembered(
+    small_disk, start_server, tmp_path
+):
+    rows = many_token_files(folder := tmp_path / "many")
+    server, recipe = start_server(cache_dir=small_disk / "cache"), all_of(folder, dedupe=False)
+    calibfeed.Client(server.address).prepare(recipe)
+    server.stop()
+    (answer,) = remembered_answers(server.cache_dir)
+    answer.unlink()
+    server.start()
+    fill(small_disk, 0)
+    table = calibfeed.Client(server.address).prepare(recipe)
+    assert table.cache_hit and rows_of(table) == rows and not answer.exists()
 
 
 def test_files_that_are_sent_together_make_room_for_each_other(small_disk, start_server, tmp_path):
