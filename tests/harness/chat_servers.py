@@ -8,11 +8,12 @@ import socket
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 from harness.ports import vacant_address
 from harness.server import wait_for
+from harness.web import LoopbackServer
 
 MODEL = "tiny/model"
 TRIAL = "Say OK."
@@ -33,7 +34,7 @@ def last_words(body):
     return body["messages"][-1]["content"]
 
 
-class ScriptedServer(ThreadingHTTPServer):
+class ScriptedServer(LoopbackServer):
     """Answers with a prompt's last words in capitals, or with what `replies` has for those words.
 
     A reply is a status with a body, or a function that gives one. `usual` replaces the capitals.
@@ -42,7 +43,7 @@ class ScriptedServer(ThreadingHTTPServer):
     request_queue_size = 64
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.replies, self.usual, self.key = {}, None, None
         self.bodies, self.authorizations = [], set()

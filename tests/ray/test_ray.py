@@ -157,7 +157,7 @@ def test_workers_download_a_tokenizer_with_their_own_token(site, servers):
     assert site.nodes_hub.bytes_sent("/tokenizer.json")
 
 
-def test_workers_keep_to_the_servers_limits_and_allow_list(site, servers):
+def test_workers_keep_to_the_servers_limits_and_get_no_source_that_it_refuses(site, servers):
     records = numbered_texts(1200)
     records[1150] = {"text": "w1 " * 4000}
     recipe = in_order(publish(site, "org/large", shards(records)), site.tokenizer, 11)
