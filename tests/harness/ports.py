@@ -14,7 +14,7 @@ import weakref
 _claimed = set()
 
 
-def _claim(port):
+def claim_port(port):
     """Notes that a listener has this port. Returns whether it is the first to have it."""
     first = port not in _claimed
     _claimed.add(port)
@@ -26,7 +26,7 @@ def bound_socket():
     while True:
         bound = socket.socket()
         bound.bind(("127.0.0.1", 0))
-        if _claim(bound.getsockname()[1]):
+        if claim_port(bound.getsockname()[1]):
             return bound
         bound.close()
 
@@ -54,7 +54,7 @@ def free_ports(count):
         port = random.SystemRandom().randrange(20_000, 32_000)
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
-            if _claim(port):
+            if claim_port(port):
                 ports.append(port)
     return ports
 

@@ -13,7 +13,7 @@ import calibfeed
 from calibfeed import cli
 from calibfeed.transport import embedded
 from harness.models import GPT2
-from harness.ports import vacant_address
+from harness.ports import claim_port, vacant_address
 from harness.words import served_rows, word_rows, word_tokenizer, write_words
 
 ROWS = word_rows(1200, 6)
@@ -189,6 +189,7 @@ def test_serve_becomes_the_server(tmp_path):
     with subprocess.Popen(command, **pipes) as process:
         try:
             address = process.stdout.readline().removeprefix("listening on ").strip()
+            claim_port(int(address.rpartition(":")[2]))
             assert calibfeed.Client(address).datasets() == []
         finally:
             process.send_signal(signal.SIGTERM)

@@ -1,7 +1,6 @@
 import json
 import pickle
 import shutil
-import socket
 import sys
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 
 from calibfeed.errors import InvalidRequest, Unauthorized, Unavailable
 from harness.models import GPT2, SMOL, XLMR, reference
+from harness.ports import vacant_address
 from harness.tables import WORD_TEMPLATE, build, load, loaded, turns, word_reference, wrap
 
 SECRET_VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "swordfish"]
@@ -230,9 +230,8 @@ def test_without_the_hub_a_cached_tokenizer_loads_and_nothing_is_retried(monkeyp
     fingerprint = loaded(SMOL).fingerprint
     monkeypatch.setattr("time.sleep", lambda _: pytest.fail("waited for the Hub"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        address = f"http://127.0.0.1:{deaf.getsockname()[1]}/{{repo_id}}/{{revision}}/{{filename}}"
+    with vacant_address() as hub:
+        address = f"http://{hub}/{{repo_id}}/{{revision}}/{{filename}}"
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", address)
         assert load(SMOL, engine="reference").fingerprint == fingerprint
         with pytest.raises(Unavailable, match="could not be downloaded"):
