@@ -1,8 +1,11 @@
 """Writes that are on the disk when they return."""
 
+import contextlib
 import errno
 import mmap
 import os
+
+import numpy as np
 
 from calibfeed_server.store import locks
 
@@ -10,6 +13,9 @@ from calibfeed_server.store import locks
 BLOCK_BYTES = 4096
 _PAST_THE_CACHE = getattr(os, "O_DIRECT", 0)  # macOS has none.
 _SYNCED = os.O_WRONLY | os.O_SYNC
+HUGE_PAGE_BYTES = 2 * 1024**2
+# A smaller write gains less from a huge page than it takes the kernel to clear a new one.
+LEAST_HUGE_BYTES = 64 * 1024
 
 
 def write_durably(path: str, data: bytes | memoryview, flags: int, at: int = 0) -> None:
@@ -25,20 +31,22 @@ def _write_all(file: int, rest: memoryview, at: int) -> None:
 
 
 class BlockWriter:
-    """Writes up to `most` bytes at a time into one existing file, in whole blocks.
+    """Writes into one existing file, in whole blocks.
 
     It goes past the page cache where that works, since filling new pages of the cache is a large
     part of the wait for a synced write. The file stays open until `close`.
     """
 
-    def __init__(self, path: str, most: int) -> None:
+    def __init__(self, path: str) -> None:
         self.path = path
         self._file: int | None = None
-        self._memory = memoryview(mmap.mmap(-1, padded(most), mmap.MAP_PRIVATE))  # It is aligned.
+        self._memory = memoryview(b"")
 
     def write(self, head: bytes, rest: bytes, at: int) -> None:
         """Writes the two pieces, and zeros up to the end of a block."""
         used = len(head) + len(rest)
+        if len(self._memory) < used:
+            self._memory = memory_for_write(used)
         blocks = self._memory[: padded(used)]
         blocks[: len(head)], blocks[len(head) : used] = head, rest
         blocks[used:] = bytes(len(blocks) - used)
@@ -62,6 +70,22 @@ class BlockWriter:
     __del__ = close
 
 
-def padded(size: int) -> int:
-    """The size, rounded up to whole blocks."""
-    return size + -size % BLOCK_BYTES
+def memory_for_write(size: int) -> memoryview:
+    """At least so many bytes in whole, aligned blocks. For a large write they are huge pages.
+
+    The disk is handed a huge page as one piece, and ordinary pages each as a piece of its own.
+    """
+    if size <= LEAST_HUGE_BYTES:
+        return memoryview(mmap.mmap(-1, LEAST_HUGE_BYTES, mmap.MAP_PRIVATE))
+    size = padded(size, HUGE_PAGE_BYTES)
+    # Older kernels start a mapping at any page, so this one has room to find a huge page's start.
+    mapping = mmap.mmap(-1, size + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    start = -np.frombuffer(mapping, np.uint8).ctypes.data % HUGE_PAGE_BYTES
+    return memoryview(mapping)[start : start + size]
+
+
+def padded(size: int, unit: int = BLOCK_BYTES) -> int:
+    """The size, rounded up to whole units."""
+    return size + -size % unit

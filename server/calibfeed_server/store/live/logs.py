@@ -144,7 +144,7 @@ class Logs:
         path = self._shelf.path(self._log_name(log))
         if self._writer is None or self._writer.path != path:
             self.close_file()
-            self._writer = BlockWriter(path, _HEADER.size + MOST_LOGGED_BYTES)
+            self._writer = BlockWriter(path)
         self._writer.write(header, data, end)
         os.link(self._open_path(log), self._shelf.path(part_name(self._id, number)))
 
