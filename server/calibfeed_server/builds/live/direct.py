@@ -14,7 +14,7 @@ import numpy as np
 
 from calibfeed.contract.wire.puts import BareRows
 from calibfeed_server.pipeline.report.histograms import histogram
-from calibfeed_server.store.live.parts import Put, checksum_of
+from calibfeed_server.store.live.parts import Body, Put, checksum_of
 from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.row_blocks import RowBlock
 
@@ -29,7 +29,7 @@ _REMEMBERED_SHAPES = 16
 _SHAPING = ("max_token_share", "dedupe", "loss_mask", "exclude")
 
 
-def direct_part(table: LiveTable, key: str, rows: BareRows) -> tuple[Put, bytes] | None:
+def direct_part(table: LiveTable, key: str, rows: BareRows) -> tuple[Put, Body] | None:
     """The part of a put, or None if the pipeline must make it."""
     recipe, ids, lengths = table.terms["recipe"], rows.ids, rows.lengths
     seq_len = recipe["seq_len"]
@@ -46,10 +46,9 @@ def direct_part(table: LiveTable, key: str, rows: BareRows) -> tuple[Put, bytes]
     ):
         return None
     report = _report(tuple(lengths), seq_len)
-    body = b"".join([struct.pack(f"<{len(lengths)}I", *lengths), ids.data])
-    checksum, kind = checksum_of(body), ids.dtype.str
-    put = Put(key, time.time(), report, table_bytes=len(body), checksum=checksum, bare_type=kind)
-    return put, body
+    body = (head := struct.pack(f"<{len(lengths)}I", *lengths)), ids.data
+    size, checksum, kind = len(head) + ids.nbytes, checksum_of(*body), ids.dtype.str
+    return Put(key, time.time(), report, table_bytes=size, checksum=checksum, bare_type=kind), body
 
 
 @functools.lru_cache(_REMEMBERED_SHAPES)

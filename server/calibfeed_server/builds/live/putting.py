@@ -18,7 +18,7 @@ from calibfeed_server.builds.live.direct import direct_part, position_of
 from calibfeed_server.builds.live.tasks import PutTask, Records
 from calibfeed_server.runtime import metrics
 from calibfeed_server.runtime.settings import Settings
-from calibfeed_server.store.live.parts import Put, checksum_of
+from calibfeed_server.store.live.parts import Body, Put, checksum_of
 from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.live.tables import LiveTables
 from calibfeed_server.store.naming import Naming
@@ -70,7 +70,7 @@ class Putter:
 
     async def _shape(
         self, table: LiveTable, records: Records, seen: frozenset[bytes], caller: str
-    ) -> tuple[Put, bytes]:
+    ) -> tuple[Put, Body]:
         """Has a worker make the put's rows."""
         held = table.terms["recipe"]
         options = {name: held[name] for name in option_names(Recipe) if name in held}
@@ -109,7 +109,7 @@ class Putter:
         files = tuple((name, folder / digest, digest) for name, digest in held["files"])
         return ResolvedTokenizer(held["label"], trust, files=files)
 
-    async def _commit(self, table: LiveTable, put: Put, body: bytes) -> bool:
+    async def _commit(self, table: LiveTable, put: Put, body: Body) -> bool:
         if (others := self._others.get(table.id)) is None:
             others = self._others[table.id] = await self._naming.kept_bytes(but=table.id)
 
@@ -124,9 +124,9 @@ class Putter:
             self._settings.enforce("cache_size", size + copies, what)  # As the seal will.
             self._naming.check_kept(others + size)
 
-        def keep(number: int) -> None:
+        def keep(number: int, joined: memoryview) -> None:
             if put.report["rows"]:
-                self._live.rows.keep(table, number, memoryview(body))
+                self._live.rows.keep(table, number, joined)
 
         async with turn(self._settings, self._tools, table):
             added = await table.add(put, body, check, keep)
@@ -148,7 +148,7 @@ async def _leased(tools: BuildTools, table: LiveTable) -> AsyncIterator[None]:
         yield
 
 
-def _as_part(table: LiveTable, key: str, made: dict[str, Any], task: PutTask) -> tuple[Put, bytes]:
+def _as_part(table: LiveTable, key: str, made: dict[str, Any], task: PutTask) -> tuple[Put, Body]:
     body = (task.folder / TABLE_FILE).read_bytes()
     model = table.terms["model"]
     put = Put(
@@ -162,7 +162,7 @@ def _as_part(table: LiveTable, key: str, made: dict[str, Any], task: PutTask) ->
         hash_bytes=made["hash_bytes"],
         checksum=checksum_of(body),
     )
-    return put, body
+    return put, [body]
 
 
 def _added(model: dict[str, Any], plain: dict[str, Any]) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class Sealer:
                 )
 
         async with turn(self._settings, self._tools, table):
-            await table.add(Put(None, time.time()), b"", refuse_empty)
+            await table.add(Put(None, time.time()), [], refuse_empty)
         async with seal_lease(self._tools, table.id):
             await table.refresh()
             id = table.sealed_as or await self._make_table(table)

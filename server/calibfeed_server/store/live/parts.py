@@ -10,7 +10,7 @@ A put that lies in a log has a marker for its part: no body, and a description t
 import contextlib
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,8 @@ _JOINED_ROW_BYTES = 96  # Beside its tokens: its hashes, and the other columns.
 
 # Gives a part's bytes, or so many of the last ones. It gives None if they are not there.
 Read = Callable[[int | None], bytes | None]
+# The bytes of a part before its description, in pieces, so that they are copied together only once.
+Body = Sequence[bytes | memoryview]
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,12 @@ class InLog:
     log: int  # The number of that log's first put.
 
 
-def checksum_of(data: bytes | memoryview) -> int:
-    """The CRC-32. Python's own zlib may take several times as long for it."""
-    return zlib_ng.crc32(data)
+def checksum_of(*pieces: bytes | memoryview) -> int:
+    """The CRC-32 of the pieces in a row. Python's own zlib may take several times as long."""
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib_ng.crc32(piece, checksum)
+    return checksum
 
 
 def file_name(number: int) -> str:
@@ -78,18 +83,18 @@ def part_name(id: str, number: int) -> str:
     return f"parts/{id}/{file_name(number)}"
 
 
-def encode_part(put: Put, body: bytes) -> bytes:
+def encode_part(put: Put, *body: bytes | memoryview) -> bytes:
     return _encode(body, put, FORMAT_VERSION)
 
 
 def encode_marker(marker: InLog) -> bytes:
-    return _encode(b"", marker, MARKER_VERSION)
+    return _encode([], marker, MARKER_VERSION)
 
 
-def _encode(body: bytes, description: Put | InLog, version: int) -> bytes:
+def _encode(body: Body, description: Put | InLog, version: int) -> bytes:
     described = json.dumps(vars(description)).encode()
     tail = _TAIL.pack(len(described), checksum_of(described), _MARK, version)
-    return b"".join([body, described, tail])
+    return b"".join([*body, described, tail])
 
 
 def read_part(read: Read, name: str, last: int = _USUAL_DESCRIPTION_BYTES) -> Put | InLog | None:

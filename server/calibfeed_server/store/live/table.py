@@ -10,7 +10,7 @@ from typing import Any
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed_server.store.live.history import History, News, Terms
 from calibfeed_server.store.live.log_thread import LogThread
-from calibfeed_server.store.live.parts import Put, encode_part
+from calibfeed_server.store.live.parts import Body, Put, encode_part
 from calibfeed_server.store.live.shelves import Draft
 from calibfeed_server.store.live.wakeups import Wakeups
 
@@ -93,23 +93,24 @@ class LiveTable:
     async def add(
         self,
         put: Put,
-        body: bytes,
+        body: Body,
         check: Callable[[], None],
-        added: Callable[[int], None] = lambda number: None,
+        added: Callable[[int, memoryview], None] = lambda number, body: None,
     ) -> bool:
         """Makes a put the next one, or ends the table. False if that had been done before.
 
         `check` may refuse it, and sees the table as it is just before the put. `added` is
-        told the put's number before any reader is.
+        given the put's number and its joined body before any reader hears of it.
         """
         answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        data = encode_part(put, *body)
 
         def stored(number: int) -> None:
-            added(number)
+            added(number, memoryview(data)[: put.size])
             # Before the next put gets its turn, since its thread would hold up this answer.
             _end_wait(answer, True)
 
-        adding = self._add(put, encode_part(put, body), check, stored)
+        adding = self._add(put, data, check, stored)
         # A task of its own, so that readers hear of a put whose caller has left.
         self._tasks.add(task := asyncio.create_task(self._tell_all(adding, answer)))
         task.add_done_callback(self._tasks.discard)

@@ -34,6 +34,11 @@ def part_of(key, repeats=50):
     return Put(key, 0.0, report, table_bytes=len(body), checksum=zlib.crc32(body)), body
 
 
+async def add_to(table, key):
+    put, body = part_of(key)
+    return await table.add(put, [body], lambda: None)
+
+
 class Server:
     """Adds puts as a live table does: at the next number that it knows of, until one is free."""
 
@@ -325,7 +330,7 @@ def test_a_put_that_another_server_placed_counts_as_added(start, tmp_path, befor
     async def add_all():
         history, wakeups = History(FolderShelf(tmp_path), ID), PipeWakeups(tmp_path)
         table = LiveTable(history, {"created": 0}, wakeups, asyncio.to_thread)
-        return [await table.add(*part_of(key), lambda: None) for key in keys(9)]
+        return [await add_to(table, key) for key in keys(9)]
 
     before_link(7, lambda link: start())
     assert asyncio.run(add_all()) == [True] * 9
@@ -338,7 +343,7 @@ def test_an_error_on_the_thread_of_a_log_reaches_the_writer_and_later_puts_go_on
     async def add_all():
         history, wakeups = History(FolderShelf(tmp_path), ID), PipeWakeups(tmp_path)
         table = LiveTable(history, {"created": 0}, wakeups, asyncio.to_thread)
-        adding = (table.add(*part_of(key), lambda: None) for key in keys(16))
+        adding = (add_to(table, key) for key in keys(16))
         return await asyncio.gather(*adding, return_exceptions=True)
 
     before_link(7, failing(errno.ENOSPC))
@@ -354,7 +359,7 @@ def test_a_pause_closes_the_file_of_a_log_and_the_next_put_goes_on_in_it(start, 
         table = LiveTable(history, {"created": 0}, wakeups, asyncio.to_thread)
         for some in (keys(FIRST + 3), ["later"]):
             for key in some:
-                await table.add(*part_of(key), lambda: None)
+                await add_to(table, key)
             await asyncio.to_thread(wait_for, lambda: not open_files(folder), 30)
 
     asyncio.run(add_with_pauses())

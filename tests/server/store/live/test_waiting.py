@@ -24,7 +24,7 @@ def opened(folder, calls):
 
 
 async def put(table, key, rows):
-    await table.add(Put(key, 0, {"rows": rows, "rows_read": rows}), b"", lambda: None)
+    await table.add(Put(key, 0, {"rows": rows, "rows_read": rows}), [], lambda: None)
 
 
 async def until_it_has(table, rows):
@@ -39,7 +39,7 @@ def test_a_put_wakes_only_the_readers_whose_rows_it_completes(tmp_path):
         await put(table, "first", 2)
         await put(table, "second", 2)
         assert few.done() and not many.done()
-        await table.add(Put(None, 0), b"", lambda: None)
+        await table.add(Put(None, 0), [], lambda: None)
         await asyncio.wait_for(many, 30)
 
     asyncio.run(scenario())
