@@ -4,21 +4,23 @@ Such a put needs no worker. It is stored as it came, and its records are hashed 
 that might be cut, dropped or refused is left to the pipeline, so that only that has messages.
 """
 
+import contextlib
 import functools
 import struct
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from calibfeed.contract.wire.puts import BareRows
+from calibfeed.contract.wire.puts import TOKEN_TYPE, BareRows
 from calibfeed_server.pipeline.report.histograms import histogram
 from calibfeed_server.store.live.parts import Body, Put, checksum_of
 from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.row_blocks import RowBlock
 
-# Findings come from the pipeline, so it gets all puts until the table has so many rows or bytes.
+# Findings come from the pipeline, so it gets all puts until it has had so many rows or bytes.
 EXAMINED_ROWS = 256
 EXAMINED_BYTES = 512 * 1024
 # Larger puts would hold up the event loop.
@@ -35,7 +37,7 @@ def direct_part(table: LiveTable, key: str, rows: BareRows) -> tuple[Put, Body] 
     seq_len = recipe["seq_len"]
     least = seq_len if recipe["fit"] in ("full", "window") else max(recipe["min_len"] or 0, 1)
     if (
-        (table.num_rows < EXAMINED_ROWS and table.size < EXAMINED_BYTES)
+        (table.examined_rows < EXAMINED_ROWS and table.examined_size < EXAMINED_BYTES)
         or not (0 < len(ids) <= _MOST_TOKENS and len(lengths) <= _MOST_ROWS)
         or table.terms["is_processor"]
         or recipe["fit"] not in ("truncate", "full", "window")
@@ -49,6 +51,23 @@ def direct_part(table: LiveTable, key: str, rows: BareRows) -> tuple[Put, Body] 
     body = (head := struct.pack(f"<{len(lengths)}I", *lengths)), ids.data
     size, checksum, kind = len(head) + ids.nbytes, checksum_of(*body), ids.dtype.str
     return Put(key, time.time(), report, table_bytes=size, checksum=checksum, bare_type=kind), body
+
+
+@contextlib.contextmanager
+def examining(table: LiveTable, rows: BareRows | None) -> Iterator[None]:
+    """Counts a put as examined while it takes the long way, which others then need not take.
+
+    Otherwise all writers that start together would wait for workers. If this put fails, or keeps
+    too few rows, a later one is examined.
+    """
+    count, size = (len(rows.lengths), len(rows.ids) * TOKEN_TYPE.itemsize) if rows else (0, 0)
+    table.examined_rows += count
+    table.examined_size += size
+    try:
+        yield
+    finally:
+        table.examined_rows -= count
+        table.examined_size -= size
 
 
 @functools.lru_cache(_REMEMBERED_SHAPES)

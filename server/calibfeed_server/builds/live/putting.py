@@ -14,7 +14,7 @@ from calibfeed.contract.recipe import Recipe
 from calibfeed_server.builds import exclusions
 from calibfeed_server.builds.build import BuildTools
 from calibfeed_server.builds.identity import ResolvedTokenizer, check_trust
-from calibfeed_server.builds.live.direct import direct_part, position_of
+from calibfeed_server.builds.live.direct import direct_part, examining, position_of
 from calibfeed_server.builds.live.tasks import PutTask, Records
 from calibfeed_server.runtime import metrics
 from calibfeed_server.runtime.settings import Settings
@@ -54,9 +54,11 @@ class Putter:
         seen: frozenset[bytes] = frozenset()
         while True:
             try:
-                part = records.bare and direct_part(table, records.key, records.bare)
-                part = part or await self._shape(table, records, seen, caller)
-                return await self._commit(table, *part)
+                if part := records.bare and direct_part(table, records.key, records.bare):
+                    return await self._commit(table, *part)
+                with examining(table, records.bare):
+                    part = await self._shape(table, records, seen, caller)
+                    return await self._commit(table, *part)
             except _Duplicates as found:
                 seen |= found.digests
             except (InvalidRequest, LimitExceeded):

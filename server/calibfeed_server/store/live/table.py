@@ -46,6 +46,8 @@ class LiveTable:
         self.digests: set[str] = set()
         self.media_model: dict[str, Any] = {}  # That of the first put with rows.
         self.size = 0
+        # Of the puts that a worker has made, and of those of bare ids that one is making.
+        self.examined_rows = self.examined_size = 0
         self.written_at: float = terms["created"]
         self.ended = False
         self.sealed_as: str | None = None  # After the end, once the parts are joined.
@@ -187,6 +189,9 @@ class LiveTable:
             self.records_before.append(self.records_before[-1] + put.report["rows_read"])
             self.digests.update(put.digests)
             self.size += put.joined_size
+            if not put.bare_type:
+                self.examined_rows += put.report["rows"]
+                self.examined_size += put.size
             self.written_at = max(self.written_at, put.time)
 
     def wake(self) -> None:
