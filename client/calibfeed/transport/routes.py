@@ -92,6 +92,8 @@ class Route:
                 found = [one for name in self._destination.addresses for one in look_up(name)]
                 self.replicas = list(dict.fromkeys(found))
                 self._next_look_up = time.monotonic() + LOOK_UP_SECONDS
+            if len(self.replicas) == 1:
+                return self.replicas[0]
             self._failed_at = {one: self._failed_at.get(one, 0.0) for one in self.replicas}
             return min(self.replicas, key=self._rank)
 

@@ -93,7 +93,7 @@ class LiveReader:
         for start in range(0, len(share.rows), at_once):
             part = share.part(start, start + at_once)
             ids = await self._live.rows.id_rows(table, part.rows) if direct else None
-            if ids and sum(row.nbytes for row in ids) + ROW_BYTES * len(ids) <= sizes.most:
+            if ids and sum(map(len, ids)) * ids[0].itemsize + ROW_BYTES * len(ids) <= sizes.most:
                 yield ids
                 continue
             async with self._live.rows.taking(table, part.rows, columns) as (rows, places):

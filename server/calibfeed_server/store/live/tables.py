@@ -52,9 +52,9 @@ class LiveTables:
 
     async def find(self, id: str, *, fresh: bool = True) -> LiveTable | None:
         """The live table of this id, open or sealed. Unless `fresh`, it may be behind the shelf."""
-        if not is_whole_id(id):
-            return None
         if (table := self._known.get(id)) is None:
+            if not is_whole_id(id):
+                return None
             stored = History(self._shelf, id)
             if (terms := await self._cache.in_thread(stored.terms)) is None:
                 return None
