@@ -15,7 +15,7 @@ from benchmarks.programs.exchange import ROWS, rows_of
 from benchmarks.programs.stopwatch import TOKENIZER
 from benchmarks.results import Figure, Row
 from benchmarks.run import ROOT, Run
-from calibfeed_server.builds.live.direct import EXAMINED_ROWS
+from calibfeed_server.builds.live.examinations import EXAMINED_ROWS
 
 _OURS = "calibfeed"
 _TIMED_PUTS = 10

@@ -1,14 +1,19 @@
 """Puts of only ids, which are stored without a worker once enough rows have been examined."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from calibfeed import Client, InvalidRequest, Recipe, Source
+from calibfeed import Client, InvalidRequest, LimitExceeded, Recipe, Source
 from harness.live import numbered, open_writer
 from harness.models import SMOL
 from harness.server import wait_for
+
+
+def same_rows(*shape):
+    return np.full(shape, 500)
 
 
 def finding_kinds(report):
@@ -49,48 +54,77 @@ def test_puts_that_skip_the_worker_give_the_table_of_those_that_do_not(client, s
 def test_puts_of_ids_have_findings_until_the_table_has_many_rows_or_many_tokens(
     client, shape, examined
 ):
-    writer, same_rows = open_writer(client, seq_len=shape[1]), np.full(shape, 500)
-    kinds = [finding_kinds(writer.put(same_rows)) for _ in range(3)]
+    writer = open_writer(client, seq_len=shape[1])
+    kinds = [finding_kinds(writer.put(same_rows(*shape))) for _ in range(3)]
     assert kinds == [["duplicates"]] * examined + [[]] * (3 - examined)
 
 
-def put_beside(server, writer, first, second):
-    """Puts `second` while `first` waits for a stopped worker. Gives a future and a report."""
-    [worker] = server.workers()
-    scratch = server.cache_dir / "tmp"
-    before = set(scratch.iterdir())
-    with ThreadPoolExecutor(2) as threads:
+@pytest.fixture
+def own_server(start_server):
+    return start_server(workers=1, max_table_bytes="1.2MB")
+
+
+@contextlib.contextmanager
+def stopped_worker(server):
+    """Gives a function that starts a put, and returns its future once it waits for the worker."""
+    [worker], scratch = server.workers(), server.cache_dir / "tmp"
+
+    def start(writer, *arguments, **options):
+        before = set(scratch.iterdir())
+        waiting = threads.submit(writer.put, *arguments, **options)
+        wait_for(lambda: waiting.done() or set(scratch.iterdir()) - before)
+        assert not waiting.done()
+        return waiting
+
+    with ThreadPoolExecutor(4) as threads:
         worker.suspend()
         try:
-            waiting = threads.submit(writer.put, first)
-            wait_for(lambda: set(scratch.iterdir()) - before)
-            report = threads.submit(writer.put, second).result(60)
-            assert not waiting.done()
+            yield start
         finally:
             worker.resume()
-    return waiting, report
 
 
-@pytest.mark.parametrize("shape", [(256, 8), (64, 2048)])
-def test_a_put_does_not_wait_for_a_worker_while_enough_rows_are_being_examined(start_server, shape):
-    server = start_server(workers=1)
-    writer = open_writer(Client(server.address), seq_len=shape[1])
-    same_rows = np.full(shape, 500)
-    examined, beside = put_beside(server, writer, same_rows, same_rows)
+@pytest.mark.parametrize(("shape", "examined"), [((128, 8), 2), ((64, 2048), 1)])
+def test_a_put_does_not_wait_for_a_worker_while_enough_rows_are_being_examined(
+    own_server, shape, examined
+):
+    writer = open_writer(Client(own_server.address), seq_len=shape[1])
+    with stopped_worker(own_server) as start:
+        waiting = [start(writer, same_rows(*shape)) for _ in range(examined)]
+        beside = writer.put(same_rows(*shape))
     assert (beside.first_row, finding_kinds(beside)) == (0, [])
-    assert examined.result().first_row == shape[0]
-    assert finding_kinds(examined.result()) == finding_kinds(writer.seal().report) == ["duplicates"]
+    reports = [*(each.result() for each in waiting), writer.seal().report]
+    assert list(map(finding_kinds, reports)) == [["duplicates"]] * (examined + 1)
 
 
-def test_a_later_put_is_examined_if_the_first_is_refused_even_after_a_restart(start_server):
-    server = start_server(workers=1)
-    writer = open_writer(Client(server.address), seq_len=8)
-    same_rows, unknown_ids = np.full((256, 8), 500), np.full((256, 8), 49_152)
-    for _ in range(2):
-        refused, beside = put_beside(server, writer, unknown_ids, same_rows)
-        assert finding_kinds(beside) == []
-        with pytest.raises(InvalidRequest, match="token id 49152 is outside"):
-            refused.result()
-    server.stop()
-    server.start()
-    assert [finding_kinds(writer.put(same_rows)) for _ in range(2)] == [["duplicates"], []]
+def test_a_put_that_is_being_examined_spares_no_repeat_of_itself_and_no_other_table(own_server):
+    writer, other = (open_writer(Client(own_server.address), seq_len=8) for _ in range(2))
+    with stopped_worker(own_server) as start:
+        waiting = [start(each, same_rows(256, 8), key="k") for each in (writer, writer)]
+        waiting.append(start(other, same_rows(256, 8)))
+    assert [finding_kinds(each.result()) for each in waiting] == [["duplicates"]] * 3
+    assert finding_kinds(writer.seal().report) == ["duplicates"]
+
+
+def test_a_put_that_a_worker_will_refuse_spares_no_other(own_server):
+    writer = open_writer(Client(own_server.address), seq_len=8)
+    with stopped_worker(own_server) as start:
+        refused = start(writer, np.full((256, 8), 49_152))
+        good = start(writer, same_rows(256, 8))
+    with pytest.raises(InvalidRequest, match="token id 49152 is outside"):
+        refused.result()
+    assert finding_kinds(good.result()) == finding_kinds(writer.seal().report) == ["duplicates"]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_the_next_put_is_examined_if_the_first_is_never_stored(own_server, restart):
+    writer = open_writer(Client(own_server.address), seq_len=2048)
+    with stopped_worker(own_server) as start:
+        too_large = start(writer, same_rows(256, 2048))
+        assert finding_kinds(writer.put(same_rows(256, 8))) == []
+    with pytest.raises(LimitExceeded, match="--max-table-bytes"):
+        too_large.result()
+    if restart:
+        own_server.stop()
+        own_server.start()
+    assert [finding_kinds(writer.put(same_rows(256, 8)))[:1] for _ in "ab"] == [["duplicates"], []]

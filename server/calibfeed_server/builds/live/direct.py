@@ -4,25 +4,20 @@ Such a put needs no worker. It is stored as it came, and its records are hashed 
 that might be cut, dropped or refused is left to the pipeline, so that only that has messages.
 """
 
-import contextlib
 import functools
 import struct
 import time
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from calibfeed.contract.wire.puts import TOKEN_TYPE, BareRows
+from calibfeed.contract.wire.puts import BareRows
 from calibfeed_server.pipeline.report.histograms import histogram
 from calibfeed_server.store.live.parts import Body, Put, checksum_of
 from calibfeed_server.store.live.table import LiveTable
 from calibfeed_server.store.row_blocks import RowBlock
 
-# Findings come from the pipeline, so it gets all puts until it has had so many rows or bytes.
-EXAMINED_ROWS = 256
-EXAMINED_BYTES = 512 * 1024
 # Larger puts would hold up the event loop.
 _MOST_TOKENS = 2**20
 _MOST_ROWS = 4096
@@ -31,43 +26,30 @@ _REMEMBERED_SHAPES = 16
 _SHAPING = ("max_token_share", "dedupe", "loss_mask", "exclude")
 
 
-def direct_part(table: LiveTable, key: str, rows: BareRows) -> tuple[Put, Body] | None:
-    """The part of a put, or None if the pipeline must make it."""
+def is_kept_whole(table: LiveTable, rows: BareRows) -> bool:
+    """Whether the pipeline would keep these rows as they are, and they are few enough to tell."""
     recipe, ids, lengths = table.terms["recipe"], rows.ids, rows.lengths
     seq_len = recipe["seq_len"]
     least = seq_len if recipe["fit"] in ("full", "window") else max(recipe["min_len"] or 0, 1)
-    if (
-        (table.examined_rows < EXAMINED_ROWS and table.examined_size < EXAMINED_BYTES)
-        or not (0 < len(ids) <= _MOST_TOKENS and len(lengths) <= _MOST_ROWS)
-        or table.terms["is_processor"]
-        or recipe["fit"] not in ("truncate", "full", "window")
-        or any(recipe[option] for option in _SHAPING)
-        or not least <= min(lengths) <= max(lengths) <= seq_len
+    return bool(
+        0 < len(ids) <= _MOST_TOKENS
+        and len(lengths) <= _MOST_ROWS
+        and not table.terms["is_processor"]
+        and recipe["fit"] in ("truncate", "full", "window")
+        and not any(recipe[option] for option in _SHAPING)
+        and least <= min(lengths) <= max(lengths) <= seq_len
         # As unsigned numbers, negative ids are too large as well.
-        or ids.view(f"<u{ids.itemsize}").max() >= table.terms["model"]["vocab_size"]
-    ):
-        return None
-    report = _report(tuple(lengths), seq_len)
+        and ids.view(f"<u{ids.itemsize}").max() < table.terms["model"]["vocab_size"]
+    )
+
+
+def direct_part(table: LiveTable, key: str, rows: BareRows) -> tuple[Put, Body]:
+    """The part of a put whose rows are kept whole."""
+    ids, lengths = rows.ids, rows.lengths
+    report = _report(tuple(lengths), table.terms["recipe"]["seq_len"])
     body = (head := struct.pack(f"<{len(lengths)}I", *lengths)), ids.data
     size, checksum, kind = len(head) + ids.nbytes, checksum_of(*body), ids.dtype.str
     return Put(key, time.time(), report, table_bytes=size, checksum=checksum, bare_type=kind), body
-
-
-@contextlib.contextmanager
-def examining(table: LiveTable, rows: BareRows | None) -> Iterator[None]:
-    """Counts a put as examined while it takes the long way, which others then need not take.
-
-    Otherwise all writers that start together would wait for workers. If this put fails, or keeps
-    too few rows, a later one is examined.
-    """
-    count, size = (len(rows.lengths), len(rows.ids) * TOKEN_TYPE.itemsize) if rows else (0, 0)
-    table.examined_rows += count
-    table.examined_size += size
-    try:
-        yield
-    finally:
-        table.examined_rows -= count
-        table.examined_size -= size
 
 
 @functools.lru_cache(_REMEMBERED_SHAPES)

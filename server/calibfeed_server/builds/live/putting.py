@@ -14,7 +14,8 @@ from calibfeed.contract.recipe import Recipe
 from calibfeed_server.builds import exclusions
 from calibfeed_server.builds.build import BuildTools
 from calibfeed_server.builds.identity import ResolvedTokenizer, check_trust
-from calibfeed_server.builds.live.direct import direct_part, examining, position_of
+from calibfeed_server.builds.live.direct import direct_part, is_kept_whole, position_of
+from calibfeed_server.builds.live.examinations import Examinations
 from calibfeed_server.builds.live.tasks import PutTask, Records
 from calibfeed_server.runtime import metrics
 from calibfeed_server.runtime.settings import Settings
@@ -43,6 +44,7 @@ class Putter:
         self._tools, self._cache = tools, tools.cache
         self._live = live
         self._naming = Naming(settings, tools.cache)
+        self._examinations = Examinations()
         # By live table, the bytes of all other tables that cannot be evicted.
         self._others: TTLCache[str, int] = TTLCache(_COUNTED_TABLES, _COUNT_SECONDS)
 
@@ -54,11 +56,7 @@ class Putter:
         seen: frozenset[bytes] = frozenset()
         while True:
             try:
-                if part := records.bare and direct_part(table, records.key, records.bare):
-                    return await self._commit(table, *part)
-                with examining(table, records.bare):
-                    part = await self._shape(table, records, seen, caller)
-                    return await self._commit(table, *part)
+                return await self._try(table, records, seen, caller)
             except _Duplicates as found:
                 seen |= found.digests
             except (InvalidRequest, LimitExceeded):
@@ -69,6 +67,18 @@ class Putter:
                     return False
                 table.refuse_if_ended()
                 raise
+
+    async def _try(
+        self, table: LiveTable, records: Records, seen: frozenset[bytes], caller: str
+    ) -> bool:
+        """Makes the put's part, with a worker only if it needs one, and adds it to the table."""
+        key, bare = records.key, records.bare
+        if not (bare and is_kept_whole(table, bare)):
+            return await self._commit(table, *await self._shape(table, records, seen, caller))
+        if not self._examinations.needs(table, key):
+            return await self._commit(table, *direct_part(table, key, bare))
+        with self._examinations.counting(table, key, bare):
+            return await self._commit(table, *await self._shape(table, records, seen, caller))
 
     async def _shape(
         self, table: LiveTable, records: Records, seen: frozenset[bytes], caller: str

@@ -13,9 +13,9 @@ from calibfeed_server.store import locks
 BLOCK_BYTES = 4096
 _PAST_THE_CACHE = getattr(os, "O_DIRECT", 0)  # macOS has none.
 _SYNCED = os.O_WRONLY | os.O_SYNC
-HUGE_PAGE_BYTES = 2 * 1024**2
-# A smaller write gains less from a huge page than it takes the kernel to clear a new one.
-LEAST_HUGE_BYTES = 64 * 1024
+_HUGE_PAGE_BYTES = 2 * 1024**2
+# Up to this size, a write gains less from a huge page than it takes the kernel to clear one.
+_SMALL_WRITE_BYTES = 64 * 1024
 
 
 def write_durably(path: str, data: bytes | memoryview, flags: int, at: int = 0) -> None:
@@ -75,14 +75,14 @@ def memory_for_write(size: int) -> memoryview:
 
     The disk is handed a huge page as one piece, and ordinary pages each as a piece of its own.
     """
-    if size <= LEAST_HUGE_BYTES:
-        return memoryview(mmap.mmap(-1, LEAST_HUGE_BYTES, mmap.MAP_PRIVATE))
-    size = padded(size, HUGE_PAGE_BYTES)
+    if size <= _SMALL_WRITE_BYTES:
+        return memoryview(mmap.mmap(-1, _SMALL_WRITE_BYTES, mmap.MAP_PRIVATE))
+    size = padded(size, _HUGE_PAGE_BYTES)
     # Older kernels start a mapping at any page, so this one has room to find a huge page's start.
-    mapping = mmap.mmap(-1, size + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    mapping = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    start = -np.frombuffer(mapping, np.uint8).ctypes.data % HUGE_PAGE_BYTES
+    start = -np.frombuffer(mapping, np.uint8).ctypes.data % _HUGE_PAGE_BYTES
     return memoryview(mapping)[start : start + size]
 
 

@@ -25,9 +25,11 @@ class Part:
         self._records_before = table.records_before[number]
         self._id_type = id_type(table.terms["model"]["vocab_size"])
         self._columns: dict[str, tuple[memoryview, array.array[int]]] = {}
-        # Its memory. Unless the ids are stored as readers get them, there may be copies of them.
-        copies = 1 if self._put.bare_type == self._id_type.str else 3
-        self.size = copies * len(body) + _BOUND_BYTES * self._put.report["rows"]
+        # Its memory. The body keeps the whole part alive, with its description. Unless the ids are
+        # stored as readers get them, there may be copies of them.
+        copies = 0 if self._put.bare_type == self._id_type.str else 2
+        whole = memoryview(body.obj).nbytes
+        self.size = whole + copies * len(body) + _BOUND_BYTES * self._put.report["rows"]
 
     def block(self) -> RowBlock:
         """All columns. The records are counted from the table's first."""

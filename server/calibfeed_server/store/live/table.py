@@ -46,8 +46,7 @@ class LiveTable:
         self.digests: set[str] = set()
         self.media_model: dict[str, Any] = {}  # That of the first put with rows.
         self.size = 0
-        # Of the puts that a worker has made, and of those of bare ids that one is making.
-        self.examined_rows = self.examined_size = 0
+        self.examined_rows = self.examined_size = 0  # The totals of the puts that workers made.
         self.written_at: float = terms["created"]
         self.ended = False
         self.sealed_as: str | None = None  # After the end, once the parts are joined.
