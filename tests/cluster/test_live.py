@@ -1,13 +1,16 @@
 """Live tables on replicas, whose parts are in the store and whose wake-ups go through Valkey."""
 
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from calibfeed import Client, InvalidRequest, LimitExceeded, Unavailable
 from calibfeed_server.store.digests import json_digest
-from harness.live import Reading, all_numbers, numbered, numbers, open_writer
+from harness.dying import dying, kill_during
+from harness.live import Reading, all_numbers, ids_of, large_puts, numbered, numbers, open_writer
 from harness.server import wait_for
 from harness.words import word_tokenizer
 
@@ -52,6 +55,43 @@ def test_replicas_share_a_live_table_through_kills_and_a_lost_ledger(
     assert all_numbers(b.dataset("rollouts").numpy(batch_size=13)) == [[*order, 12]]
     assert b.remove("rollouts").names == ["rollouts"]
     assert fresh.datasets() == []
+
+
+def test_replicas_that_open_one_name_together_share_the_table_to_its_seal(start_replica, tmp_path):
+    clients, words = [Client(start_replica().address) for _ in range(2)], word_tokenizer(tmp_path)
+    with ThreadPoolExecutor(2) as pool:
+        writers = list(pool.map(lambda c: open_writer(c, "rollouts", tokenizer=words), clients))
+    assert [each.id for each in clients[0].datasets()] == [writers[0].id] == [writers[1].id]
+    plan = {"layout": "dynamic", "job": "pass", "batch_size": 2}
+    early, late = (client.dataset("rollouts").numpy(**plan) for client in clients)
+    reading = Reading(early)
+    writers[1].put(numbered(0, 3))
+    assert reading.next() == [0, 1]
+    writers[1].seal()
+    assert reading.rest() == [[2]]
+    assert all_numbers(late) == [[0, 1], [2]]
+
+
+def test_a_replica_that_dies_in_a_put_of_ids_or_in_the_seal_loses_nothing(
+    start_replica, s3, tmp_path
+):
+    hook, puts = tmp_path / "hook", large_puts(4)
+    victim = start_replica(env=s3.env | dying(hook, "store.live.history", "History.add"))
+    other = Client(start_replica().address)
+    hasty = open_writer(Client(victim.address, timeout=0), tokenizer=word_tokenizer(tmp_path))
+    for put in puts[:2]:
+        hasty.put(put)
+    kill_during(victim, hook, lambda: hasty.put(puts[2], key="unanswered"))
+
+    writer = other.writer(hasty.name)
+    assert writer.put(puts[2], key="unanswered").repeated
+    assert writer.put(puts[3]).first_row == 3 * 64
+    live = other.dataset(writer.name).numpy(layout="strided", batch_size=64)
+    np.testing.assert_equal(ids_of(itertools.islice(live, 4)), puts)
+
+    Client(victim.address, timeout=120).datasets()  # The client is connected again.
+    kill_during(victim, hook, hasty.seal)
+    np.testing.assert_equal(ids_of(writer.seal().numpy(batch_size=64)), puts)
 
 
 def test_a_put_past_the_size_limit_is_refused_by_each_replica_and_loses_nothing(

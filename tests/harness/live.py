@@ -4,6 +4,8 @@ import queue
 import threading
 import uuid
 
+import numpy as np
+
 from harness.models import SMOL
 
 
@@ -26,6 +28,15 @@ def numbers(batch):
 
 def all_numbers(loader):
     return list(map(numbers, loader))
+
+
+def large_puts(count):
+    """Matrices of ids. A worker examines the first of them, and the others are stored without."""
+    return list(np.random.default_rng(0).integers(2, 2000, (count, 64, 2048)))
+
+
+def ids_of(batches):
+    return [batch["input_ids"] for batch in batches]
 
 
 class Reading:

@@ -81,14 +81,15 @@ class Jobs:
 
     def live_job(self, rng, servers, source):
         """Two writers put every key, so each is repeated, while the ranks of two groups read."""
-        rows = [row[:256] for row in source[1]]
+        rows, size = [row[:256] for row in source[1]], rng.choice([5, 16])
+        if rng.random() < 0.5:  # So many rows that the later puts are stored without a worker.
+            rows, size = [row[at : at + 2] for at in range(16) for row in rows[:30] if row[16:]], 48
         clients = [calibfeed.Client(server.address, timeout=120) for server in servers]
         name = f"live-{uuid.uuid4().hex}"
         writers = [client.writer(name, tokenizer=SMOL, seq_len=256) for client in clients]
         options = {"batch_size": rng.choice([1, 3, 8]), "dp_size": 2, "extra_columns": ["row_id"]}
         options |= rng.choice([{"layout": "strided"}, {"layout": "dynamic", "job": name}])
         loaders = [c.dataset(name).numpy(dp_rank=n, **options) for n in (0, 1) for c in clients]
-        size = rng.choice([5, 16])
 
         def write(writer):
             parts = [(at, rows[at : at + size]) for at in range(0, len(rows), size)]

@@ -1,6 +1,5 @@
 """A live table among servers that are killed, share a folder, run short or lose files."""
 
-import signal
 import time
 
 import grpc
@@ -8,7 +7,8 @@ import pytest
 
 from calibfeed import CalibfeedError, Client, InvalidRequest, LimitExceeded, Unavailable
 from calibfeed.v1 import live_pb2
-from harness.jobs import python_hook, raw_stub
+from harness.dying import dying, kill_during
+from harness.jobs import raw_stub
 from harness.live import Reading, all_numbers, numbered, open_writer
 from harness.server import wait_for
 from harness.words import word_tokenizer
@@ -37,38 +37,6 @@ def test_servers_that_share_a_folder_order_their_puts_and_wake_each_other(server
         writer.put(numbered(5, 6))  # This server has not seen the seal, and the parts are gone.
     assert reading.rest() == [[3], [4]]
     assert not (server.cache_dir / "live" / "parts" / writer.id).exists()
-
-
-def dying(folder, module, function):
-    """Variables that make a server kill itself once, when this function has done its work."""
-    code = f"""
-import inspect, os, pathlib, sys
-if "calibfeed_server" in sys.orig_argv:
-    import calibfeed_server.{module} as module
-    owner, name = {function!r}.split(".")
-    real, mark = getattr(getattr(module, owner), name), pathlib.Path({str(folder / "armed")!r})
-    def die():
-        if mark.exists():
-            mark.unlink()
-            os.kill(os.getpid(), 9)
-    def plain(*arguments):
-        result = real(*arguments)
-        return die() or result
-    async def awaited(*arguments):
-        result = await real(*arguments)
-        return die() or result
-    setattr(getattr(module, owner), name, awaited if inspect.iscoroutinefunction(real) else plain)
-"""
-    return python_hook(folder, code)
-
-
-def kill_during(server, hook, call):
-    (hook / "armed").touch()
-    with pytest.raises(Unavailable):
-        call()
-    assert server.process.wait() == -signal.SIGKILL
-    server.process.stdout.close()
-    server.start()
 
 
 def test_a_put_whose_answer_was_lost_with_its_server_is_not_added_again(
