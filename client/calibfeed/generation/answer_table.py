@@ -6,10 +6,10 @@ from typing import Any
 from calibfeed.contract.errors import InvalidRequest, NotEnoughData
 from calibfeed.contract.plurals import counted
 from calibfeed.dataset import Dataset
+from calibfeed.generation.answer_writer import AnswerWriter
 from calibfeed.generation.chat_api import Answer
 from calibfeed.generation.prompts import Prompt, Prompts
 from calibfeed.generation.put_keys import ANSWER, CUTS, PutKeys, taken
-from calibfeed.live.writers import Writer
 from calibfeed.prepare.progress import Progress, warn
 
 _MOST_REASONS = 3
@@ -48,10 +48,10 @@ def check_prompts(prompts: Prompts, rows: dict[str, Any], allow_fewer: bool) -> 
 class AnswerTable(Progress):
     """Puts answers into a live table, and shows how far it is."""
 
-    def __init__(self, name: str, writer: Writer, keys: PutKeys, prompts: int) -> None:
+    def __init__(self, name: str, writer: AnswerWriter, keys: PutKeys, prompts: int) -> None:
         super().__init__()
         self._name, self._writer, self._keys, self._prompts = name, writer, keys, prompts
-        self._rows = keys.rows_by_fact(writer.keys(), name)
+        self._rows = keys.rows_by_fact(writer.facts(), name)
         if writer.sealed and not self._rows[ANSWER]:
             raise taken(name, "rows that this generate did not put")
         self._asked = self._failed = 0
@@ -76,13 +76,12 @@ class AnswerTable(Progress):
 
     def _put(self, prompt: Prompt, answer: Answer) -> None:
         record = prompt.record | {"messages": [*prompt.record["messages"], answer.turn]}
-        report = self._writer.put([record], key=self._keys.key(prompt.row, ANSWER))
+        report = self._writer.put_answer(record, self._keys.key(prompt.row, ANSWER), cut=answer.cut)
         self._rows[ANSWER].add(prompt.row)
         if report.repeated:  # Another run was faster, and this answer is not the table's.
             return
         for fact, holds in zip(CUTS, (answer.cut, report.tokens_cut), strict=True):
             if holds:
-                self._writer.put([], key=self._keys.key(prompt.row, fact))
                 self._rows[fact].add(prompt.row)
         for finding in report.findings:
             # A template that drops the reasoning is worth knowing of before the hours are spent.
@@ -97,7 +96,7 @@ class AnswerTable(Progress):
 
     def seal(self, allow_fewer: bool) -> Dataset:
         """The sealed table, with the counts in its report. A table with gaps may stay open."""
-        rows = self._keys.rows_by_fact(self._writer.keys(), self._name)  # Other runs' too.
+        rows = self._keys.rows_by_fact(self._writer.facts(), self._name)  # Other runs' too.
         counts = {
             "prompts": self._prompts,
             "answered": len(rows[ANSWER]),

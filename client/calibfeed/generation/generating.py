@@ -14,10 +14,10 @@ from calibfeed.contract.options import option_names
 from calibfeed.contract.recipe import Recipe
 from calibfeed.dataset import Dataset, Description
 from calibfeed.generation.answer_table import AnswerTable, check_prompts
+from calibfeed.generation.answer_writer import AnswerWriter
 from calibfeed.generation.options import ROW_OPTIONS, Asking, Sampling
 from calibfeed.generation.prompts import Prompts
 from calibfeed.generation.put_keys import PutKeys
-from calibfeed.live.writers import Writer
 from calibfeed.transport.connection import Connection
 from calibfeed.transport.tls import FilePath, Tls
 
@@ -77,7 +77,8 @@ def generate_on(
         prompts = Prompts(_table(Calls(connection, Dataset), source), file)
         rows = _row_options(prompts.recipe, for_rows, sampling)
         left_out = check_prompts(prompts, rows, asking.allow_fewer)
-        writer = Writer(connection, name, rows.pop("tokenizer"), rows | {"on_bad_row": "skip"})
+        tokenizer = rows.pop("tokenizer")
+        writer = AnswerWriter(connection, name, tokenizer, rows | {"on_bad_row": "skip"})
         keys = PutKeys(prompts.digest, model, sampling.fields)
         with contextlib.closing(AnswerTable(name, writer, keys, prompts.count)) as table:
             if not writer.sealed:

@@ -1,8 +1,9 @@
 """The keys of `generate`'s puts, which are all that it needs to go on after a stop.
 
 A key reads "generate/1/PROMPTS/MODEL/SAMPLING/ROW/FACT". The 1 is the format's version, and the
-next three are hashes. The put of the fact "answer" holds the row's answer. The puts of other facts
-hold nothing, and say that the answer was cut.
+next three are hashes. The put of the fact "answer" holds the row's answer, and its note and report
+say whether that was cut. A table of an earlier release has an empty put for each cut instead, with
+the cut as its fact.
 """
 
 import hashlib
@@ -14,7 +15,7 @@ from typing import Any
 from calibfeed.contract.errors import InvalidRequest
 
 ANSWER = "answer"
-CUTS = ("cut_by_max_tokens", "cut_by_seq_len")
+CUT_BY_MAX_TOKENS, CUT_BY_SEQ_LEN = CUTS = ("cut_by_max_tokens", "cut_by_seq_len")
 
 _START = "generate/1/"
 _HASHED = ("other prompts", "another model", "other sampling options")
@@ -43,6 +44,11 @@ class PutKeys:
                 raise taken(name, f"answers from a run with {others}")
             rows[fact].add(int(row))
         return rows
+
+
+def with_fact(key: str, fact: str) -> str:
+    """The key of another fact of the same row."""
+    return f"{key.rpartition('/')[0]}/{fact}"
 
 
 def taken(name: str, by: str) -> InvalidRequest:

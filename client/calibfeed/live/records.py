@@ -22,12 +22,12 @@ _PIECE_BYTES = 1024**2
 _Split = tuple[Any, dict[str, Any]]
 
 
-def put_messages(live_id: str, key: str, records: Any) -> list[bytes]:
+def put_messages(live_id: str, key: str, records: Any, note: str = "") -> list[bytes]:
     """Serializes the put's pieces once, so that a retry sends the same ones.
 
     A single message is a request of PutAtOnce or PutEach, and several are those of Put.
     """
-    first = live_pb2.PutRequest(live_id=live_id, key=key)
+    first = live_pb2.PutRequest(live_id=live_id, key=key, note=note)
     bare, split = _matrix(records), []
     if isinstance(records, Source):
         first.source.CopyFrom(encode_source(replace(_checked(records), path="put", rows=None)))

@@ -33,10 +33,10 @@ class _BaseWriter(Generic[D]):
         self._connection = connection
         self._sender = Sender()
 
-    def _put(self, records: Any, key: str | None) -> Report:
+    def _put(self, records: Any, key: str | None, note: str = "") -> Report:
         # Without the caller's key, one of our own makes the retries of this call safe.
         key = secrets.token_hex(16) if key is None else label("key", key)
-        messages, metadata = put_messages(self.id, key, records), self._connection.metadata
+        messages, metadata = put_messages(self.id, key, records, note), self._connection.metadata
 
         def attempt(stub: Any, _: object) -> Any:
             if len(messages) == 1:
@@ -49,10 +49,10 @@ class _BaseWriter(Generic[D]):
         return Report(json.loads(answer.report_json) | facts)
 
     def _keys(self) -> set[str]:
-        request = live_pb2.ListPutsRequest(live_id=self.id)
-        return self._connection.stream(
-            "ListPuts", request, lambda call: {key for message in call for key in message.keys}
-        )
+        return {key for message in self._listed() for key in message.keys}
+
+    def _listed(self) -> list[live_pb2.ListPutsResponse]:
+        return self._connection.stream("ListPuts", live_pb2.ListPutsRequest(live_id=self.id), list)
 
     def _seal(self) -> D:
         messages = self._connection.stream("Seal", live_pb2.SealRequest(live_id=self.id), list)

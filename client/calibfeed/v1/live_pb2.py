@@ -26,35 +26,39 @@ from calibfeed.v1 import dataset_pb2 as calibfeed_dot_v1_dot_dataset__pb2
 from calibfeed.v1 import recipe_pb2 as calibfeed_dot_v1_dot_recipe__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63\x61libfeed/v1/live.proto\x12\x0c\x63\x61libfeed.v1\x1a\x1a\x63\x61libfeed/v1/dataset.proto\x1a\x19\x63\x61libfeed/v1/recipe.proto\"G\n\x11OpenWriterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x06recipe\x18\x02 \x01(\x0b\x32\x14.calibfeed.v1.Recipe\"o\n\x12OpenWriterResponse\x12-\n\x07missing\x18\x01 \x01(\x0b\x32\x1a.calibfeed.v1.MissingFilesH\x00\x12\x11\n\x07live_id\x18\x02 \x01(\tH\x00\x12\x0e\n\x06sealed\x18\x03 \x01(\x08\x42\x07\n\x05\x65vent\"\x94\x01\n\nPutRequest\x12\x0f\n\x07live_id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12$\n\x06source\x18\x03 \x01(\x0b\x32\x14.calibfeed.v1.Source\x12\r\n\x05lines\x18\x04 \x01(\x0c\x12\x0e\n\x06tokens\x18\x05 \x01(\x0c\x12\x13\n\x0brow_lengths\x18\x06 \x03(\r\x12\x0e\n\x06narrow\x18\x07 \x01(\x08\"G\n\x0bPutResponse\x12\x13\n\x0breport_json\x18\x01 \x01(\t\x12\x11\n\tfirst_row\x18\x02 \x01(\x04\x12\x10\n\x08repeated\x18\x03 \x01(\x08\"9\n\x10PutAtOnceRequest\x12%\n\x03put\x18\x01 \x01(\x0b\x32\x18.calibfeed.v1.PutRequest\";\n\x11PutAtOnceResponse\x12&\n\x03put\x18\x01 \x01(\x0b\x32\x19.calibfeed.v1.PutResponse\"7\n\x0ePutEachRequest\x12%\n\x03put\x18\x01 \x01(\x0b\x32\x18.calibfeed.v1.PutRequest\"9\n\x0fPutEachResponse\x12&\n\x03put\x18\x01 \x01(\x0b\x32\x19.calibfeed.v1.PutResponse\"\"\n\x0fListPutsRequest\x12\x0f\n\x07live_id\x18\x01 \x01(\t\" \n\x10ListPutsResponse\x12\x0c\n\x04keys\x18\x01 \x03(\t\"\x1e\n\x0bSealRequest\x12\x0f\n\x07live_id\x18\x01 \x01(\t\"6\n\x0cSealResponse\x12&\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x15.calibfeed.v1.Datasetb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63\x61libfeed/v1/live.proto\x12\x0c\x63\x61libfeed.v1\x1a\x1a\x63\x61libfeed/v1/dataset.proto\x1a\x19\x63\x61libfeed/v1/recipe.proto\"G\n\x11OpenWriterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x06recipe\x18\x02 \x01(\x0b\x32\x14.calibfeed.v1.Recipe\"o\n\x12OpenWriterResponse\x12-\n\x07missing\x18\x01 \x01(\x0b\x32\x1a.calibfeed.v1.MissingFilesH\x00\x12\x11\n\x07live_id\x18\x02 \x01(\tH\x00\x12\x0e\n\x06sealed\x18\x03 \x01(\x08\x42\x07\n\x05\x65vent\"\xa2\x01\n\nPutRequest\x12\x0f\n\x07live_id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12$\n\x06source\x18\x03 \x01(\x0b\x32\x14.calibfeed.v1.Source\x12\r\n\x05lines\x18\x04 \x01(\x0c\x12\x0e\n\x06tokens\x18\x05 \x01(\x0c\x12\x13\n\x0brow_lengths\x18\x06 \x03(\r\x12\x0e\n\x06narrow\x18\x07 \x01(\x08\x12\x0c\n\x04note\x18\x08 \x01(\t\"G\n\x0bPutResponse\x12\x13\n\x0breport_json\x18\x01 \x01(\t\x12\x11\n\tfirst_row\x18\x02 \x01(\x04\x12\x10\n\x08repeated\x18\x03 \x01(\x08\"9\n\x10PutAtOnceRequest\x12%\n\x03put\x18\x01 \x01(\x0b\x32\x18.calibfeed.v1.PutRequest\";\n\x11PutAtOnceResponse\x12&\n\x03put\x18\x01 \x01(\x0b\x32\x19.calibfeed.v1.PutResponse\"7\n\x0ePutEachRequest\x12%\n\x03put\x18\x01 \x01(\x0b\x32\x18.calibfeed.v1.PutRequest\"9\n\x0fPutEachResponse\x12&\n\x03put\x18\x01 \x01(\x0b\x32\x19.calibfeed.v1.PutResponse\"\"\n\x0fListPutsRequest\x12\x0f\n\x07live_id\x18\x01 \x01(\t\"\x9a\x01\n\x10ListPutsResponse\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12\x38\n\x05notes\x18\x02 \x03(\x0b\x32).calibfeed.v1.ListPutsResponse.NotesEntry\x12\x10\n\x08\x63ut_keys\x18\x03 \x03(\t\x1a,\n\nNotesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1e\n\x0bSealRequest\x12\x0f\n\x07live_id\x18\x01 \x01(\t\"6\n\x0cSealResponse\x12&\n\x07\x64\x61taset\x18\x01 \x01(\x0b\x32\x15.calibfeed.v1.Datasetb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'calibfeed.v1.live_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_LISTPUTSRESPONSE_NOTESENTRY']._loaded_options = None
+  _globals['_LISTPUTSRESPONSE_NOTESENTRY']._serialized_options = b'8\001'
   _globals['_OPENWRITERREQUEST']._serialized_start=96
   _globals['_OPENWRITERREQUEST']._serialized_end=167
   _globals['_OPENWRITERRESPONSE']._serialized_start=169
   _globals['_OPENWRITERRESPONSE']._serialized_end=280
   _globals['_PUTREQUEST']._serialized_start=283
-  _globals['_PUTREQUEST']._serialized_end=431
-  _globals['_PUTRESPONSE']._serialized_start=433
-  _globals['_PUTRESPONSE']._serialized_end=504
-  _globals['_PUTATONCEREQUEST']._serialized_start=506
-  _globals['_PUTATONCEREQUEST']._serialized_end=563
-  _globals['_PUTATONCERESPONSE']._serialized_start=565
-  _globals['_PUTATONCERESPONSE']._serialized_end=624
-  _globals['_PUTEACHREQUEST']._serialized_start=626
-  _globals['_PUTEACHREQUEST']._serialized_end=681
-  _globals['_PUTEACHRESPONSE']._serialized_start=683
-  _globals['_PUTEACHRESPONSE']._serialized_end=740
-  _globals['_LISTPUTSREQUEST']._serialized_start=742
-  _globals['_LISTPUTSREQUEST']._serialized_end=776
-  _globals['_LISTPUTSRESPONSE']._serialized_start=778
-  _globals['_LISTPUTSRESPONSE']._serialized_end=810
-  _globals['_SEALREQUEST']._serialized_start=812
-  _globals['_SEALREQUEST']._serialized_end=842
-  _globals['_SEALRESPONSE']._serialized_start=844
-  _globals['_SEALRESPONSE']._serialized_end=898
+  _globals['_PUTREQUEST']._serialized_end=445
+  _globals['_PUTRESPONSE']._serialized_start=447
+  _globals['_PUTRESPONSE']._serialized_end=518
+  _globals['_PUTATONCEREQUEST']._serialized_start=520
+  _globals['_PUTATONCEREQUEST']._serialized_end=577
+  _globals['_PUTATONCERESPONSE']._serialized_start=579
+  _globals['_PUTATONCERESPONSE']._serialized_end=638
+  _globals['_PUTEACHREQUEST']._serialized_start=640
+  _globals['_PUTEACHREQUEST']._serialized_end=695
+  _globals['_PUTEACHRESPONSE']._serialized_start=697
+  _globals['_PUTEACHRESPONSE']._serialized_end=754
+  _globals['_LISTPUTSREQUEST']._serialized_start=756
+  _globals['_LISTPUTSREQUEST']._serialized_end=790
+  _globals['_LISTPUTSRESPONSE']._serialized_start=793
+  _globals['_LISTPUTSRESPONSE']._serialized_end=947
+  _globals['_LISTPUTSRESPONSE_NOTESENTRY']._serialized_start=903
+  _globals['_LISTPUTSRESPONSE_NOTESENTRY']._serialized_end=947
+  _globals['_SEALREQUEST']._serialized_start=949
+  _globals['_SEALREQUEST']._serialized_end=979
+  _globals['_SEALRESPONSE']._serialized_start=981
+  _globals['_SEALRESPONSE']._serialized_end=1035
 # @@protoc_insertion_point(module_scope)

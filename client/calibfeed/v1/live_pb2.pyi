@@ -26,7 +26,7 @@ class OpenWriterResponse(_message.Message):
     def __init__(self, missing: _Optional[_Union[_dataset_pb2.MissingFiles, _Mapping]] = ..., live_id: _Optional[str] = ..., sealed: bool = ...) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ("live_id", "key", "source", "lines", "tokens", "row_lengths", "narrow")
+    __slots__ = ("live_id", "key", "source", "lines", "tokens", "row_lengths", "narrow", "note")
     LIVE_ID_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class PutRequest(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ROW_LENGTHS_FIELD_NUMBER: _ClassVar[int]
     NARROW_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
     live_id: str
     key: str
     source: _recipe_pb2.Source
@@ -41,7 +42,8 @@ class PutRequest(_message.Message):
     tokens: bytes
     row_lengths: _containers.RepeatedScalarFieldContainer[int]
     narrow: bool
-    def __init__(self, live_id: _Optional[str] = ..., key: _Optional[str] = ..., source: _Optional[_Union[_recipe_pb2.Source, _Mapping]] = ..., lines: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., row_lengths: _Optional[_Iterable[int]] = ..., narrow: bool = ...) -> None: ...
+    note: str
+    def __init__(self, live_id: _Optional[str] = ..., key: _Optional[str] = ..., source: _Optional[_Union[_recipe_pb2.Source, _Mapping]] = ..., lines: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., row_lengths: _Optional[_Iterable[int]] = ..., narrow: bool = ..., note: _Optional[str] = ...) -> None: ...
 
 class PutResponse(_message.Message):
     __slots__ = ("report_json", "first_row", "repeated")
@@ -84,10 +86,21 @@ class ListPutsRequest(_message.Message):
     def __init__(self, live_id: _Optional[str] = ...) -> None: ...
 
 class ListPutsResponse(_message.Message):
-    __slots__ = ("keys",)
+    __slots__ = ("keys", "notes", "cut_keys")
+    class NotesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    CUT_KEYS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, keys: _Optional[_Iterable[str]] = ...) -> None: ...
+    notes: _containers.ScalarMap[str, str]
+    cut_keys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., notes: _Optional[_Mapping[str, str]] = ..., cut_keys: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SealRequest(_message.Message):
     __slots__ = ("live_id",)

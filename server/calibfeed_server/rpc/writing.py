@@ -92,13 +92,14 @@ class WritingRpcs:
     ) -> pb.PutResponse:
         refuse_unknown_fields(first)
         key, source = label("key", first.key), _source(first)
+        note = first.note and label("note", first.note)
         if not first.row_lengths:
-            records = Records(key, source, lines, bytes(tokens))
+            records = Records(key, source, lines, bytes(tokens), note=note)
         elif lines or first.HasField("source"):
             raise malformed("it has row_lengths beside lines or a source")
         else:
             bare = BareRows.received(tokens, first.row_lengths, first.narrow)
-            records = Records(key, source, bare=bare)
+            records = Records(key, source, bare=bare, note=note)
         table = await self._live.get(first.live_id, fresh=False)
         added = await self._putter.put(table, records, caller)
         number = table.numbers[key]
@@ -126,9 +127,15 @@ class WritingRpcs:
     async def ListPuts(
         self, request: pb.ListPutsRequest, context: Any
     ) -> AsyncIterator[pb.ListPutsResponse]:
-        keys = list((await self._live.get(request.live_id)).numbers)
-        for start in range(0, len(keys), _KEYS_A_MESSAGE):
-            yield pb.ListPutsResponse(keys=keys[start : start + _KEYS_A_MESSAGE])
+        table = await self._live.get(request.live_id)
+        listed = [(key, table.puts[number].report) for key, number in table.numbers.items()]
+        for start in range(0, len(listed), _KEYS_A_MESSAGE):
+            reports = dict(listed[start : start + _KEYS_A_MESSAGE])
+            yield pb.ListPutsResponse(
+                keys=reports,
+                notes={key: report["note"] for key, report in reports.items() if "note" in report},
+                cut_keys=[key for key, report in reports.items() if report["tokens_cut"]],
+            )
 
     async def Seal(self, request: pb.SealRequest, context: Any) -> AsyncIterator[pb.SealResponse]:
         # A task of its own, which goes on if the caller leaves.

@@ -7,7 +7,8 @@ import threading
 import pytest
 
 import calibfeed
-from harness.chat_servers import MODEL, completion
+from calibfeed.live.writers import Writer
+from harness.chat_servers import MODEL, completion, failure
 from harness.plain_chats import ADD, CALL, TEMPLATE, Q, plain, said
 from harness.tables import turns
 from harness.words import served_rows
@@ -146,6 +147,43 @@ def test_cut_answers_are_kept_and_counted_also_by_a_rerun(generate, prompts, mod
     counts = table.report["answers"]
     assert (counts["cut_by_max_tokens"], counts["cut_by_seq_len"]) == (2, 3)
     assert generate(recipe).report["answers"] == counts | {"asked": 0}
+
+
+def test_a_stop_just_after_any_put_leaves_the_counts_of_cuts_exact(
+    generate, prompts, model_server, monkeypatch, client, name
+):
+    model_server.usual, real = completion("x" * 50, "length"), Writer._put
+    recipe = prompts(list("abc"), seq_len=40)
+
+    def put_and_stop(*arguments):
+        real(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Writer, "_put", put_and_stop)
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                generate(recipe)
+    counts = generate(recipe).report["answers"]
+    assert (counts["asked"], counts["cut_by_max_tokens"], counts["cut_by_seq_len"]) == (1, 3, 3)
+    assert len(client.writer(name).keys()) == 3
+
+
+def test_cuts_that_are_puts_of_their_own_are_counted_once(
+    generate, prompts, model_server, client, name
+):
+    """That is how the tables of earlier releases hold them."""
+    recipe = prompts(list("abc"), seq_len=40)
+    model_server.replies = {"b": failure(400), "c": completion("Sto", "length")}
+    with pytest.raises(calibfeed.NotEnoughData):
+        generate(recipe)
+    writer = client.writer(name)
+    row = min(writer.keys()).replace("/0/answer", "/1")
+    writer.put([{"messages": turns("b", "x" * 50)}], key=f"{row}/answer")
+    for fact in ("cut_by_max_tokens", "cut_by_seq_len"):
+        writer.put([], key=f"{row}/{fact}")
+    counts = generate(recipe).report["answers"]
+    assert (counts["asked"], counts["cut_by_max_tokens"], counts["cut_by_seq_len"]) == (0, 2, 1)
 
 
 def test_as_many_requests_as_concurrency_are_under_way(generate, prompts, model_server):

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any
 
 from cachetools import TTLCache
@@ -73,12 +75,13 @@ class Putter:
     ) -> bool:
         """Makes the put's part, with a worker only if it needs one, and adds it to the table."""
         key, bare = records.key, records.bare
+        commit = functools.partial(self._commit, table, records.note)
         if not (bare and is_kept_whole(table, bare)):
-            return await self._commit(table, *await self._shape(table, records, seen, caller))
+            return await commit(*await self._shape(table, records, seen, caller))
         if not self._examinations.needs(table, key):
-            return await self._commit(table, *direct_part(table, key, bare))
+            return await commit(*direct_part(table, key, bare))
         with self._examinations.counting(table, key, bare):
-            return await self._commit(table, *await self._shape(table, records, seen, caller))
+            return await commit(*await self._shape(table, records, seen, caller))
 
     async def _shape(
         self, table: LiveTable, records: Records, seen: frozenset[bytes], caller: str
@@ -121,7 +124,9 @@ class Putter:
         files = tuple((name, folder / digest, digest) for name, digest in held["files"])
         return ResolvedTokenizer(held["label"], trust, files=files)
 
-    async def _commit(self, table: LiveTable, put: Put, body: Body) -> bool:
+    async def _commit(self, table: LiveTable, note: str, put: Put, body: Body) -> bool:
+        if note:
+            put = replace(put, report=put.report | {"note": note})
         if (others := self._others.get(table.id)) is None:
             others = self._others[table.id] = await self._naming.kept_bytes(but=table.id)
 

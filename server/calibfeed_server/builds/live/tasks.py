@@ -32,6 +32,7 @@ class Records:
     lines: bytes = b""
     tokens: bytes = b""
     bare: BareRows | None = None
+    note: str = ""
 
 
 @dataclass(frozen=True)

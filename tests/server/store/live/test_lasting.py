@@ -189,6 +189,8 @@ def test_a_damaged_part_is_an_error_and_never_a_wrong_row(server, harm):
         {"row_lengths": [2], "tokens": bytes(8), "lines": b"x"},
         {"key": ""},
         {"live_id": "../tables"},
+        {"note": "two\nlines"},
+        {"note": "x" * 201},
     ],
 )
 def test_a_malformed_put_is_refused(server, fields):
@@ -198,3 +200,22 @@ def test_a_malformed_put_is_refused(server, fields):
         stub.Put(iter([request]))
     assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert writer.keys() == set()
+
+
+def test_a_put_s_note_and_its_cut_are_listed_after_a_restart_and_the_seal(start_server, words):
+    server = start_server()
+    writer = open_writer(Client(server.address), tokenizer=words, seq_len=4)
+    writer.put(numbered(0, 256), key="examined")
+    with raw_stub(server) as stub:
+        # Only the last needs a worker. The others have one shape, and so share their report.
+        for key, note, length in (("a", "first", 4), ("b", "", 4), ("a", "x", 4), ("c", "long", 5)):
+            ids = {"row_lengths": [length], "tokens": b"\7\0" * length, "narrow": True}
+            stub.Put(iter([live_pb2.PutRequest(live_id=writer.id, key=key, note=note, **ids)]))
+    expected = live_pb2.ListPutsResponse(
+        keys=["examined", *"abc"], notes={"a": "first", "c": "long"}, cut_keys=["c"]
+    )
+    for change in (lambda: None, writer.seal):
+        change()
+        server.stop()
+        with raw_stub(server.start()) as stub:
+            assert list(stub.ListPuts(live_pb2.ListPutsRequest(live_id=writer.id))) == [expected]
