@@ -231,6 +231,8 @@ class Recipe:
             raise InvalidRequest(
                 "tokenizer must be a Hub id, a folder, or a tokenizer or processor loaded by "
                 f"transformers, not {self.tokenizer!r:.80}."
+                + " Only a recipe of table:// sources needs none."
+                * (self.tokenizer is None)
             )
         if self.min_len is not None and self.min_len > self.seq_len:
             raise InvalidRequest(

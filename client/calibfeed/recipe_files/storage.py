@@ -11,6 +11,7 @@ import yaml
 
 from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.recipe import Recipe
+from calibfeed.contract.table_addresses import SCHEME
 from calibfeed.prepare.paths import missing
 from calibfeed.recipe_files.document import KEYS, from_document, to_document
 from calibfeed.recipe_files.record import Record
@@ -79,7 +80,9 @@ def is_recipe_file(given: str) -> bool:
         keys = json.loads(data).keys()
     except (ValueError, RecursionError):
         return first[1] == b"format_version" and b'"tokenizer"' in head
-    return "tokenizer" in keys and ("source" in keys or "sources" in keys)
+    # A recipe that reads only tables needs no tokenizer.
+    has_tokenizer = "tokenizer" in keys or f'"{SCHEME}'.encode() in head
+    return has_tokenizer and ("source" in keys or "sources" in keys)
 
 
 def _is_json(path: Path) -> bool:

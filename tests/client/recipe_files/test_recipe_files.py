@@ -84,6 +84,13 @@ def test_json_data_is_not_taken_for_a_recipe(tmp_path, data):
     assert not is_recipe_file(str(tmp_path / "data.json"))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_json_recipe_of_only_tables_needs_no_tokenizer(tmp_path, encoding):
+    (path := tmp_path / "r.json").write_text('{"sources": [{"path": "table://base"}]}', encoding)
+    assert is_recipe_file(str(path))
+    assert Recipe.load(path) == Recipe([Source("table://base")], tokenizer="table://base")
+
+
 def test_any_file_gives_a_recipe_or_a_typed_error(tmp_path):
     pieces = [
         *':-[]{}\n\t"&*!?|\0~',
