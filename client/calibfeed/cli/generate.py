@@ -1,6 +1,7 @@
 """`calibfeed generate`"""
 
 import copy
+import os
 from typing import Any
 
 import click
@@ -9,6 +10,7 @@ from calibfeed.cli.output import echo, emit_json, summary
 from calibfeed.cli.recipe_options import flag_for
 from calibfeed.cli.shared_options import Command, client_command
 from calibfeed.client import Client
+from calibfeed.contract.errors import InvalidRequest
 from calibfeed.contract.options import option_fields
 from calibfeed.generation import answer_table
 from calibfeed.generation.generating import generate_on
@@ -62,6 +64,11 @@ def generate(
     """
     options = {flag: value for flag, value in flags.items() if value not in (None, ())}
     source = Recipe.load(prompts) if is_recipe_file(prompts) else prompts
+    if isinstance(source, str) and os.path.isfile(source):
+        raise InvalidRequest(
+            f"{source} is data, and generate takes a table or a recipe file. First run "
+            "`calibfeed prepare FILE --tokenizer ... --name prompts`, and then pass that name."
+        )
     table = generate_on(client.connection, source, url, model, name, api_key, options)
     if as_json:
         emit_json({**summary(table), "report": table.report})

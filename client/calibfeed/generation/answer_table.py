@@ -20,6 +20,12 @@ def check_prompts(prompts: Prompts, rows: dict[str, Any], allow_fewer: bool) -> 
     # With another tokenizer or template, the lengths that the server gave do not hold.
     shaping = ("tokenizer", "chat_template", "template_kwargs")
     measured = all(rows[name] == getattr(prompts.recipe, name) for name in shaping)
+    own_tokenizer = rows["tokenizer"] == prompts.recipe.tokenizer
+    if own_tokenizer and not rows["chat_template"] and any(p.no_template for p in prompts):
+        raise InvalidRequest(
+            "A prompt and its answer are a chat, but the prompts' tokenizer has no chat template. "
+            "Give generate the tokenizer= of an instruction-tuned model, or a chat_template=."
+        )
     seq_len = rows["seq_len"]
     bad = {prompt.row: prompt.problem for prompt in prompts if prompt.problem}
     long = {p.row: p.tokens for p in prompts if measured and p.tokens >= seq_len}

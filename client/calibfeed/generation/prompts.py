@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from calibfeed.contract.errors import InvalidRequest, NotFound
 from calibfeed.contract.recipe import Recipe
+from calibfeed.contract.table_addresses import table_in
 from calibfeed.dataset import Description, Rebuild, prepare_table
 from calibfeed.loading.feed import Feed, restoring
 from calibfeed.prepare.conversation import Conversation
@@ -28,6 +29,7 @@ class Prompt:
     record: dict[str, Any]  # Its "messages", and perhaps "tools" and "chat_template_kwargs".
     tokens: int  # Its length by the prompts' tokenizer and template.
     problem: str | None  # Why the row gives no prompt.
+    no_template: bool  # Whether the prompts' recipe lacks a chat template.
     digest: bytes
     repeats: int  # How many earlier rows have the same prompt.
 
@@ -56,7 +58,8 @@ class Prompts:
             record = found.get("record", {})
             digest = hashlib.sha256(json.dumps(record).encode()).digest()[:16]
             tokens, problem = found.get("tokens", 0), found.get("problem")
-            yield Prompt(row, record, tokens, problem, digest, seen[digest])
+            no_template = found.get("no_template", False)
+            yield Prompt(row, record, tokens, problem, no_template, digest, seen[digest])
             seen[digest] += 1
 
 
@@ -71,6 +74,11 @@ def _with_recipe(table: Description) -> tuple[Feed, Recipe]:
             )
         feed = prepare_table(feed.connection, Description, table.recipe).feed
     assert isinstance(feed.rebuild, Rebuild)
+    if all(table_in(source.path) for source in feed.rebuild.anchored.sources):
+        raise InvalidRequest(
+            "A table:// source holds only tokens, and a model's server needs chats. Pass that "
+            "table's name as the prompts, or a recipe that reads its source."
+        )
     return feed, feed.rebuild.anchored
 
 

@@ -79,6 +79,7 @@ class _PromptReader(Render):
         wrapped = source.as_chat or source.system_prompt is not None
         self._keeps_text_plain = not (wrapped or (source.prompt_only and template.exists))
         recipe = dataclasses.replace(context.recipe, loss_mask=None, on_bad_row="error")
+        self._no_template = {} if template.exists else {"no_template": True}
         if not template.exists:
             recipe = dataclasses.replace(recipe, chat_template=_BARE_TEMPLATE)
             template = ChatTemplate(context.tokenizer, recipe, context.settings)
@@ -108,7 +109,8 @@ class _PromptReader(Render):
             "tools": chat.tools,
             "chat_template_kwargs": chat.template_kwargs,
         }
-        return {"record": {name: part for name, part in parts.items() if part}, "tokens": len(ids)}
+        given = {name: part for name, part in parts.items() if part}
+        return {"record": given, "tokens": len(ids), **self._no_template}
 
     def text(self, origin: Origin, text: str) -> Document:
         """Of a plain text that was cut to `seq_len`, the prompt is the part that its row holds."""

@@ -47,6 +47,11 @@ def invoke(arguments, status=0):
     return result
 
 
+def test_a_data_file_as_the_prompts_is_told_the_command_to_run_first(arguments, tmp_path):
+    arguments[1] = str(tmp_path / "a.jsonl")
+    assert "First run `calibfeed prepare" in " ".join(invoke(arguments, status=2).stderr.split())
+
+
 def test_the_command_takes_the_options_and_prints_the_id(arguments, model_server, client, name):
     arguments += ["--temperature", "0", "--top-p", "0.5", "--max-tokens", "9", "--seed", "1"]
     arguments += ["--stop", "x", "--stop", "y", "--extra-body", '{"top_k": 2}', "--seq-len", "20"]

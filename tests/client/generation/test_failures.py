@@ -7,9 +7,10 @@ import pytest
 
 import calibfeed
 from harness.chat_servers import HANG_UP, STALL, completion, failure
-from harness.plain_chats import plain, said
+from harness.plain_chats import TEMPLATE, plain, said
 from harness.ports import vacant_address
 from harness.tables import turns
+from harness.templates import byte_reference
 from harness.words import served_rows
 
 
@@ -85,6 +86,28 @@ def test_prompts_that_could_give_no_answer_are_not_sent(generate, prompts, model
     assert (model_server.asked(), table.report["answers"]["failed"]) == (["a", "b" * 40], 1)
     with pytest.raises(calibfeed.InvalidRequest, match="holds tokens"):
         generate(prompts([{"input_ids": [5]}]), name=f"{name}/tokens", allow_fewer=True)
+
+
+@pytest.mark.parametrize("remedy", ["chat_template", "tokenizer"])
+def test_prompts_without_a_chat_template_cost_no_request_and_leave_the_name_free(
+    generate, prompts, model_server, chat_tokenizer, tmp_path, remedy
+):
+    byte_reference().save_pretrained(tmp_path)
+    recipe = prompts(["a"], tokenizer=tmp_path)
+    with pytest.raises(calibfeed.InvalidRequest, match=r"has no chat template\. Give generate"):
+        generate(recipe)
+    assert model_server.bodies == []
+    given = {"chat_template": TEMPLATE, "tokenizer": chat_tokenizer}[remedy]
+    assert served_rows(generate(recipe, **{remedy: given})) == rows_of("a")
+
+
+def test_a_table_as_a_source_of_prompts_is_told_to_pass_its_name(generate, prompts, client, name):
+    client.prepare(prompts(["a"]), name=(base := f"{name}/prompts"))
+    recipe = calibfeed.Recipe(f"table://{base}", num_samples=1)
+    for given in (recipe, client.prepare(recipe).id):
+        with pytest.raises(calibfeed.InvalidRequest, match="Pass that table's name"):
+            generate(given)
+    assert served_rows(generate(base)) == rows_of("a")
 
 
 @pytest.mark.parametrize(

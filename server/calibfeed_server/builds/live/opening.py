@@ -125,7 +125,8 @@ def _fitting(table: LiveTable, name: str, resolved: ResolvedRecipe, fingerprint:
     if differences:
         raise InvalidRequest(
             f"The live table {name!r} has other options: {'; '.join(differences)}. Pass the "
-            "table's, or only its name, or choose another name."
+            "table's, choose another name, or remove the table with `calibfeed rm`. A writer that "
+            "passes only the name joins the table as it is."
         )
     return table
 
