@@ -76,13 +76,12 @@ def is_recipe_file(given: str) -> bool:
     first = re.match(rb'\{\s*"(\w+)"', head)
     if first is None or first[1].decode() not in KEYS:
         return False
+    reads_table = f'"{SCHEME}'.encode() in head  # Such a recipe may have no tokenizer.
     try:
         keys = json.loads(data).keys()
     except (ValueError, RecursionError):
-        return first[1] == b"format_version" and b'"tokenizer"' in head
-    # A recipe that reads only tables needs no tokenizer.
-    has_tokenizer = "tokenizer" in keys or f'"{SCHEME}'.encode() in head
-    return has_tokenizer and ("source" in keys or "sources" in keys)
+        return reads_table or (first[1] == b"format_version" and b'"tokenizer"' in head)
+    return (reads_table or "tokenizer" in keys) and ("source" in keys or "sources" in keys)
 
 
 def _is_json(path: Path) -> bool:

@@ -89,6 +89,8 @@ def test_a_json_recipe_of_only_tables_needs_no_tokenizer(tmp_path, encoding):
     (path := tmp_path / "r.json").write_text('{"sources": [{"path": "table://base"}]}', encoding)
     assert is_recipe_file(str(path))
     assert Recipe.load(path) == Recipe([Source("table://base")], tokenizer="table://base")
+    path.write_text('{"sources": ["table://base"],}', encoding)
+    assert is_recipe_file(str(path))  # So its stray comma is reported as a recipe's.
 
 
 def test_any_file_gives_a_recipe_or_a_typed_error(tmp_path):
