@@ -11,41 +11,53 @@ from typing import Any
 import calibfeed
 from benchmarks import builds
 from benchmarks.processes import Process, paused, program
-from benchmarks.programs.exchange import ROWS, rows_of
+from benchmarks.programs.exchange import IDS_BELOW, ROWS, rows_of
 from benchmarks.programs.stopwatch import TOKENIZER
 from benchmarks.results import Figure, Row
 from benchmarks.run import ROOT, Run
 from calibfeed_server.builds.live.examinations import EXAMINED_ROWS
 
-_OURS = "calibfeed"
+# The ways of using calibfeed that are measured. The target is for the first.
+_OUR_WAYS: dict[str, dict[str, Any]] = {
+    "calibfeed": {},
+    "with ids of 4 bytes": {"tokenizer": "HuggingFaceTB/SmolLM3-3B", "ids_below": 128_000},
+    "with dynamic readers": {"layout": "dynamic"},
+}
+_RELAY, _PEER = "a bare relay of gRPC and the disk", "TransferQueue"
 _TIMED_PUTS = 10
 # Before and after its turn, a side has so long for its timers and its clearing up.
 _SETTLING_SECONDS = 0.25
 
 
 def measure(run: Run) -> Iterator[Row]:
-    # The first queue warms each side up.
-    job = {"puts": run.size(100), "queues": [f"queue-{n}" for n in range(1 + run.repeats)]}
     with run.scratch() as folder, builds.ready_server(folder) as server:
+        usual = {"server": server.address, "tokenizer": TOKENIZER, "layout": "strided"}
         sides = {
-            _OURS: program("with_live_table", job | {"server": server.address}, folder),
-            "a bare relay": program("with_bare_relay", job | {"folder": folder}, folder),
+            name: program("with_live_table", _job(run, f"way{number}") | usual | changes, folder)
+            for number, (name, changes) in enumerate(_OUR_WAYS.items())
         }
+        sides[_RELAY] = program("with_bare_relay", _job(run, "relay") | {"folder": folder}, folder)
         if not run.quick:
-            sides["TransferQueue"] = _transfer_queue(job, folder)
-        ours, relay, *peers = _rates(sides, server.process, run.repeats)
+            sides[_PEER] = _transfer_queue(_job(run, "peer"), folder)
+        rates = _rates(sides, server.process, run.repeats)
         client = calibfeed.Client(server.address)
         rows = [_waiting(client, run), _growing(client, run)]
-    other = peers[0] if peers else None
-    yield Row("Two producers and two readers", ours, other, bound=5)
-    yield Row("The same through gRPC and the disk alone", relay, other)
+    other = rates.pop(_PEER, None)
+    yield Row("Two producers and two readers", rates.pop("calibfeed"), other, bound=5)
+    yield from (Row("The same", figure, other) for figure in rates.values())
     yield from rows
 
 
-def _rates(sides: dict[str, Process], server: Process, repeats: int) -> list[Figure]:
+def _job(run: Run, side: str) -> dict[str, Any]:
+    """What `exchange` is to do. The first queue warms the side up."""
+    queues = [f"{side}-queue-{number}" for number in range(1 + run.repeats)]
+    return {"puts": run.size(100), "queues": queues, "ids_below": IDS_BELOW}
+
+
+def _rates(sides: dict[str, Process], server: Process, repeats: int) -> dict[str, Figure]:
     """The sides take turns, a queue at a time, so that the machine's drift reaches them alike.
 
-    Only one runs at a time. `server` belongs to calibfeed's side.
+    Only one runs at a time. `server` belongs to calibfeed's sides.
     """
     rates: dict[str, list[float]] = {name: [] for name in sides}
     with contextlib.ExitStack() as stack:
@@ -54,7 +66,7 @@ def _rates(sides: dict[str, Process], server: Process, repeats: int) -> list[Fig
         for _ in range(1 + repeats):
             for name, side in sides.items():
                 others = [other for other in sides.values() if other is not side]
-                with paused(*others, *[server] * (name != _OURS)):
+                with paused(*others, *[server] * (name not in _OUR_WAYS)):
                     time.sleep(_SETTLING_SECONDS)
                     side.tell()
                     rates[name].append(float(side.line("rate ")) / 1e6)
@@ -62,7 +74,7 @@ def _rates(sides: dict[str, Process], server: Process, repeats: int) -> list[Fig
                     time.sleep(_SETTLING_SECONDS)
         for side in sides.values():
             side.wait()
-    return [Figure(name, "M tokens/s", own[1:]) for name, own in rates.items()]
+    return {name: Figure(name, "M tokens/s", own[1:]) for name, own in rates.items()}
 
 
 def _transfer_queue(job: dict[str, Any], folder: Path) -> Process:
@@ -93,7 +105,7 @@ def _waiting(client: calibfeed.Client, run: Run) -> Row:
 
 
 def _growing(client: calibfeed.Client, run: Run) -> Row:
-    """Times puts into two tables in turn. Only the timed ones are of full size."""
+    """Times puts into two tables, which take turns at going first. Only these are of full size."""
     rows, many = rows_of(0), 20 if run.quick else 10_000
 
     def filled(name: str, parts: int) -> Any:
@@ -108,8 +120,9 @@ def _growing(client: calibfeed.Client, run: Run) -> Row:
     figures = Figure(f"{many:,} parts", "ms", []), Figure("10 parts", "ms", [])
     for repeat in range(2 * run.repeats):
         small = filled(f"few-parts-{repeat}", 10)
+        pairs = list(zip((large, small), figures, strict=True))
         for _ in range(_TIMED_PUTS):
-            for writer, figure in zip((large, small), figures, strict=True):
+            for writer, figure in pairs[::-1] if repeat % 2 else pairs:
                 started = time.perf_counter()
                 writer.put(rows)
                 figure.values.append(1000 * (time.perf_counter() - started))
