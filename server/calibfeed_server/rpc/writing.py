@@ -1,7 +1,6 @@
 """The RPCs that open, fill and seal live tables."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -102,9 +101,9 @@ class WritingRpcs:
             records = Records(key, source, bare=bare, note=note)
         table = await self._live.get(first.live_id, fresh=False)
         added = await self._putter.put(table, records, caller)
-        number = table.numbers[key]
+        put = table.puts[number := table.numbers[key]]
         return pb.PutResponse(
-            report_json=json.dumps(table.puts[number].report),
+            report_json=put.as_json(put.report).decode(),
             first_row=table.rows_before[number],
             repeated=not added,
         )

@@ -135,6 +135,8 @@ def _without(
 
 
 def _varint(message: memoryview, at: int) -> tuple[int, int]:
+    if message[at] <= 0x7F:  # Most are tags and short lengths.
+        return message[at], at + 1
     number = shift = 0
     while message[at] > 0x7F:
         number |= (message[at] & 0x7F) << shift

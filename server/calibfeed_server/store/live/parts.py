@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 from zlib_ng import zlib_ng
 
 from calibfeed.contract.errors import CalibfeedError, InvalidRequest
@@ -59,6 +60,14 @@ class Put:
     def size(self) -> int:
         return self.table_bytes + self.hash_bytes
 
+    def as_json(self, fields: dict[str, Any]) -> bytes:
+        """Encodes this put's description or its report.
+
+        msgspec is several times as fast, but refuses half a character, which a worker's report may
+        quote from a record. That of bare ids quotes nothing.
+        """
+        return msgspec.json.encode(fields) if self.bare_type else json.dumps(fields).encode()
+
 
 @dataclass(frozen=True)
 class InLog:
@@ -84,15 +93,14 @@ def part_name(id: str, number: int) -> str:
 
 
 def encode_part(put: Put, *body: bytes | memoryview) -> bytes:
-    return _encode(body, put, FORMAT_VERSION)
+    return _encode(body, put.as_json(vars(put)), FORMAT_VERSION)
 
 
 def encode_marker(marker: InLog) -> bytes:
-    return _encode([], marker, MARKER_VERSION)
+    return _encode([], json.dumps(vars(marker)).encode(), MARKER_VERSION)
 
 
-def _encode(body: Body, description: Put | InLog, version: int) -> bytes:
-    described = json.dumps(vars(description)).encode()
+def _encode(body: Body, described: bytes, version: int) -> bytes:
     tail = _TAIL.pack(len(described), checksum_of(described), _MARK, version)
     return b"".join([*body, described, tail])
 
