@@ -76,12 +76,17 @@ def is_recipe_file(given: str) -> bool:
     first = re.match(rb'\{\s*"(\w+)"', head)
     if first is None or first[1].decode() not in KEYS:
         return False
-    reads_table = f'"{SCHEME}'.encode() in head  # Such a recipe may have no tokenizer.
+    table = f'"{SCHEME}'  # A recipe that reads tables may have no tokenizer.
     try:
-        keys = json.loads(data).keys()
+        document = json.loads(data)
+        sources = json.dumps([document.get("source"), document.get("sources")])
     except (ValueError, RecursionError):
-        return reads_table or (first[1] == b"format_version" and b'"tokenizer"' in head)
-    return (reads_table or "tokenizer" in keys) and ("source" in keys or "sources" in keys)
+        if first[1] in (b"format_version", b"sources") and table.encode() in head:
+            return True
+        return first[1] == b"format_version" and b'"tokenizer"' in head
+    if "tokenizer" not in document:
+        return table in sources and document.keys() <= set(KEYS)
+    return "source" in document or "sources" in document
 
 
 def _is_json(path: Path) -> bool:

@@ -93,6 +93,21 @@ def test_a_json_recipe_of_only_tables_needs_no_tokenizer(tmp_path, encoding):
     assert is_recipe_file(str(path))  # So its stray comma is reported as a recipe's.
 
 
+@pytest.mark.parametrize(
+    ("text", "is_recipe"),
+    [
+        ('{"source": "table://base", "text": "a"}\n' * 2, False),
+        ('{"source": "table://base", "text": "a"}', False),
+        ('{"source": "web", "chat_template": "table://base"}', False),
+        (json.dumps({"chat_template": "x" * 5000, "source": "table://base"}), True),
+    ],
+    ids=["lines", "one record", "another key", "late"],
+)
+def test_a_table_s_address_makes_a_recipe_only_as_a_recipe_s_source(tmp_path, text, is_recipe):
+    (tmp_path / "a.json").write_text(text)
+    assert is_recipe_file(str(tmp_path / "a.json")) == is_recipe
+
+
 def test_any_file_gives_a_recipe_or_a_typed_error(tmp_path):
     pieces = [
         *':-[]{}\n\t"&*!?|\0~',
