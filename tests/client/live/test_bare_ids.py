@@ -84,6 +84,11 @@ def stopped_worker(server):
             worker.resume()
 
 
+def without_waiting(call, *arguments):
+    """The result of a call that would never return if it waited for the stopped worker."""
+    return ThreadPoolExecutor(1).submit(call, *arguments).result(60)
+
+
 @pytest.mark.parametrize(("shape", "examined"), [((128, 8), 2), ((64, 2048), 1)])
 def test_a_put_does_not_wait_for_a_worker_while_enough_rows_are_being_examined(
     own_server, shape, examined
@@ -91,7 +96,7 @@ def test_a_put_does_not_wait_for_a_worker_while_enough_rows_are_being_examined(
     writer = open_writer(Client(own_server.address), seq_len=shape[1])
     with stopped_worker(own_server) as start:
         waiting = [start(writer, same_rows(*shape)) for _ in range(examined)]
-        beside = writer.put(same_rows(*shape))
+        beside = without_waiting(writer.put, same_rows(*shape))
     assert (beside.first_row, finding_kinds(beside)) == (0, [])
     reports = [*(each.result() for each in waiting), writer.seal().report]
     assert list(map(finding_kinds, reports)) == [["duplicates"]] * (examined + 1)
@@ -118,13 +123,15 @@ def test_a_put_that_a_worker_will_refuse_spares_no_other(own_server):
 
 @pytest.mark.parametrize("restart", [False, True])
 def test_the_next_put_is_examined_if_the_first_is_never_stored(own_server, restart):
-    writer = open_writer(Client(own_server.address), seq_len=2048)
+    writer = open_writer(client := Client(own_server.address), seq_len=2048)
     with stopped_worker(own_server) as start:
         too_large = start(writer, same_rows(256, 2048))
-        assert finding_kinds(writer.put(same_rows(256, 8))) == []
+        assert finding_kinds(without_waiting(writer.put, same_rows(256, 8))) == []
     with pytest.raises(LimitExceeded, match="--max-table-bytes"):
         too_large.result()
+    assert "No row was examined" in str(client.dataset(writer.name).report)
     if restart:
         own_server.stop()
         own_server.start()
     assert [finding_kinds(writer.put(same_rows(256, 8)))[:1] for _ in "ab"] == [["duplicates"], []]
+    assert "No row was examined" not in str(writer.seal().report)

@@ -14,6 +14,7 @@ SOURCE_NAME = "puts"
 
 _SUMMED = ("rows", "rows_read", "rows_kept", "tokens", "tokens_cut")
 _MOST_NAMES = 200
+_UNEXAMINED = "No row was examined for findings. After the seal, prepare table://NAME to get them."
 # These findings judge shares, which one small put says little about.
 _OF_SHARES = {
     *("duplicates", "boilerplate", "plain_text", "unknown_tokens", "much_cut"),
@@ -31,17 +32,20 @@ def joined_report(puts: list[Put]) -> Report:
     }
     sources = [report["sources"][0] for report in reports]
     forms = _distinct((source["form"] or "").split("+") for source in sources)
+    notes = _distinct(source["notes"] for source in sources)
     source = {
         "name": SOURCE_NAME,
         "files": [SOURCE_NAME],
         "sampling": f"all records of {counted(len(reports), 'put')}, in order",
-        "notes": _distinct(source["notes"] for source in sources),
+        "notes": notes,
         "form": "+".join(forms) or None,
         "columns_left_out": _distinct(source["columns_left_out"] for source in sources),
         "left_out_by_template": _added(source["left_out_by_template"] for source in sources),
         "first_bad_row": next(filter(None, (source["first_bad_row"] for source in sources)), None),
     }
     examined = [put.report for put in puts if not put.bare_type]
+    if totals["rows"] and not any(report["rows"] for report in examined):
+        source |= {"notes": [*notes, _UNEXAMINED]}
     return {**totals, "findings": list(_findings(examined)), "sources": [source | totals]}
 
 
