@@ -105,7 +105,7 @@ def _waiting(client: calibfeed.Client, run: Run) -> Row:
 
 
 def _growing(client: calibfeed.Client, run: Run) -> Row:
-    """Times puts into two tables, which take turns at going first. Only these are of full size."""
+    """Times puts into two tables, which take turns at going first. Untimed puts are tiny."""
     rows, many = rows_of(0), 20 if run.quick else 10_000
 
     def filled(name: str, parts: int) -> Any:

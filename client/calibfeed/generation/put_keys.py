@@ -1,4 +1,4 @@
-"""The keys of `generate`'s puts, which are all that it needs to go on after a stop.
+"""The keys of `generate`'s puts, which tell a rerun what the table already has.
 
 A key reads "generate/1/PROMPTS/MODEL/SAMPLING/ROW/FACT". The 1 is the format's version, and the
 next three are hashes. The put of the fact "answer" holds the row's answer, and its note and report

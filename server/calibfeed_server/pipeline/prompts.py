@@ -79,7 +79,7 @@ class _PromptReader(Render):
         wrapped = source.as_chat or source.system_prompt is not None
         self._keeps_text_plain = not (wrapped or (source.prompt_only and template.exists))
         recipe = dataclasses.replace(context.recipe, loss_mask=None, on_bad_row="error")
-        self._no_template = {} if template.exists else {"no_template": True}
+        self._has_template = template.exists
         if not template.exists:
             recipe = dataclasses.replace(recipe, chat_template=_BARE_TEMPLATE)
             template = ChatTemplate(context.tokenizer, recipe, context.settings)
@@ -110,7 +110,8 @@ class _PromptReader(Render):
             "chat_template_kwargs": chat.template_kwargs,
         }
         given = {name: part for name, part in parts.items() if part}
-        return {"record": given, "tokens": len(ids), **self._no_template}
+        line = {"record": given, "tokens": len(ids)}
+        return line if self._has_template else line | {"no_template": True}
 
     def text(self, origin: Origin, text: str) -> Document:
         """Of a plain text that was cut to `seq_len`, the prompt is the part that its row holds."""

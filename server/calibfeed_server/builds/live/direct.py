@@ -27,7 +27,7 @@ _SHAPING = ("max_token_share", "dedupe", "loss_mask", "exclude")
 
 
 def is_kept_whole(table: LiveTable, rows: BareRows) -> bool:
-    """Whether the pipeline would keep these rows as they are, and they are few enough to tell."""
+    """Whether the pipeline is sure to keep these rows as they are. False for a very large put."""
     recipe, ids, lengths = table.terms["recipe"], rows.ids, rows.lengths
     seq_len = recipe["seq_len"]
     least = seq_len if recipe["fit"] in ("full", "window") else max(recipe["min_len"] or 0, 1)

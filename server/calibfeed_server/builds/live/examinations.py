@@ -7,7 +7,7 @@ from typing import NamedTuple
 from calibfeed.contract.wire.puts import TOKEN_TYPE, BareRows
 from calibfeed_server.store.live.table import LiveTable
 
-# Workers get all of a table's puts until they have had so many rows, or so many bytes.
+# Every put of a table is examined until workers have got so many of its rows, or so many bytes.
 EXAMINED_ROWS = 256
 EXAMINED_BYTES = 512 * 1024
 
@@ -29,7 +29,7 @@ class Examinations:
     def __init__(self) -> None:
         self._under_way: list[_Examination] = []
 
-    def needs(self, table: LiveTable, key: str) -> bool:
+    def is_needed(self, table: LiveTable, key: str) -> bool:
         """Whether the put of this key must be examined."""
         rows, size = table.examined_rows, table.examined_size
         if _is_enough(rows, size):
@@ -43,8 +43,8 @@ class Examinations:
         return not _is_enough(rows, size)
 
     @contextlib.contextmanager
-    def counting(self, table: LiveTable, key: str, rows: BareRows) -> Iterator[None]:
-        """Counts a put for as long as the block lasts. A worker must be sure to keep its rows."""
+    def under_way(self, table: LiveTable, key: str, rows: BareRows) -> Iterator[None]:
+        """Counts a put as examined while the block lasts. It must have passed `is_kept_whole`."""
         own = _Examination(table, key, len(rows.lengths), len(rows.ids) * TOKEN_TYPE.itemsize)
         self._under_way.append(own)
         try:

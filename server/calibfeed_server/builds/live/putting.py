@@ -58,7 +58,7 @@ class Putter:
         seen: frozenset[bytes] = frozenset()
         while True:
             try:
-                return await self._try(table, records, seen, caller)
+                return await self._make_and_add(table, records, seen, caller)
             except _Duplicates as found:
                 seen |= found.digests
             except (InvalidRequest, LimitExceeded):
@@ -70,7 +70,7 @@ class Putter:
                 table.refuse_if_ended()
                 raise
 
-    async def _try(
+    async def _make_and_add(
         self, table: LiveTable, records: Records, seen: frozenset[bytes], caller: str
     ) -> bool:
         """Makes the put's part, with a worker only if it needs one, and adds it to the table."""
@@ -78,9 +78,9 @@ class Putter:
         commit = functools.partial(self._commit, table, records.note)
         if not (bare and is_kept_whole(table, bare)):
             return await commit(*await self._shape(table, records, seen, caller))
-        if not self._examinations.needs(table, key):
+        if not self._examinations.is_needed(table, key):
             return await commit(*direct_part(table, key, bare))
-        with self._examinations.counting(table, key, bare):
+        with self._examinations.under_way(table, key, bare):
             return await commit(*await self._shape(table, records, seen, caller))
 
     async def _shape(

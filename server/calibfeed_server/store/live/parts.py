@@ -61,10 +61,10 @@ class Put:
         return self.table_bytes + self.hash_bytes
 
     def as_json(self, fields: dict[str, Any]) -> bytes:
-        """Encodes this put's description or its report.
+        """Encodes `fields`, which are this put's description or its report.
 
-        msgspec is several times as fast, but refuses half a character, which a worker's report may
-        quote from a record. That of bare ids quotes nothing.
+        msgspec is several times as fast as `json`, but refuses a lone surrogate. A worker's report
+        may quote one from a record, and the report of bare ids quotes nothing.
         """
         return msgspec.json.encode(fields) if self.bare_type else json.dumps(fields).encode()
 

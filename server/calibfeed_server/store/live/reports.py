@@ -33,6 +33,9 @@ def joined_report(puts: list[Put]) -> Report:
     sources = [report["sources"][0] for report in reports]
     forms = _distinct((source["form"] or "").split("+") for source in sources)
     notes = _distinct(source["notes"] for source in sources)
+    examined = [put.report for put in puts if not put.bare_type]
+    if totals["rows"] and not any(report["rows"] for report in examined):
+        notes.append(_UNEXAMINED)
     source = {
         "name": SOURCE_NAME,
         "files": [SOURCE_NAME],
@@ -43,9 +46,6 @@ def joined_report(puts: list[Put]) -> Report:
         "left_out_by_template": _added(source["left_out_by_template"] for source in sources),
         "first_bad_row": next(filter(None, (source["first_bad_row"] for source in sources)), None),
     }
-    examined = [put.report for put in puts if not put.bare_type]
-    if totals["rows"] and not any(report["rows"] for report in examined):
-        source |= {"notes": [*notes, _UNEXAMINED]}
     return {**totals, "findings": list(_findings(examined)), "sources": [source | totals]}
 
 
